@@ -1,0 +1,31 @@
+"""The errors that callers can act on."""
+
+from collections.abc import Sequence
+
+
+class OmnijaxError(Exception):
+    """The base of every error that omnijax raises on purpose."""
+
+
+class CheckpointError(OmnijaxError):
+    """A model cannot be loaded. The message names the file and the cause."""
+
+
+class RequestError(OmnijaxError, ValueError):
+    """A request cannot be answered. `path` leads from the top of the body to the field at fault."""
+
+    def __init__(self, reason: str, path: Sequence[str | int] = ()) -> None:
+        super().__init__(reason, tuple(path))
+        self.reason = reason
+        self.path = tuple(path)
+
+    def __str__(self) -> str:
+        return f"{'.'.join(map(str, self.path))}: {self.reason}" if self.path else self.reason
+
+
+class TooManyTokensError(RequestError):
+    """A row, or the whole request, is longer than the model or a limit allows."""
+
+
+class InferenceError(OmnijaxError):
+    """The model failed on a valid request: a result was not finite, or memory ran out."""

@@ -1,0 +1,53 @@
+"""The shape of a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+LayerType = Literal["linear_attention", "full_attention"]
+LAYERS_PER_BLOCK = 4
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """Qwen3.5 by default. Llama has no delta layers, no output gate, no query/key norm and a `norm_offset` of 0."""
+
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layer_types: tuple[LayerType, ...]
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    rope_theta: float
+    mrope_section: tuple[int, int, int] | None
+    """None for one position axis."""
+    norm_eps: float
+    context: int
+    tied: bool
+    """Without it the decoder has an `lm_head`. Set it also for a model whose output matrix is never read."""
+    delta: DeltaConfig | None
+    output_gate: bool = True
+    query_key_norm: bool = True
+    norm_offset: float = 1.0
+    """Added to the weights of the RMS norms."""
+
+    @property
+    def block_size(self) -> int:
+        """The layers in a block: the stack is one block repeated, so one compiled program can run them all."""
+        count = len(self.layer_types)
+        periods = [n for n in range(1, count + 1) if self.layer_types[:n] * (count // n) == self.layer_types]
+        return max((n for n in periods if n <= LAYERS_PER_BLOCK), default=periods[0])

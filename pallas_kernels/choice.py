@@ -1,0 +1,5 @@
+"""Which implementation of an operation runs."""
+
+from typing import Literal
+
+Kernels = Literal["auto", "pallas", "xla", "interpret"]

@@ -1,0 +1,134 @@
+"""The chunked gated delta rule in plain XLA: one chunk after another, all heads at once."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.tables import NO_SLOT, ChunkTable
+
+_product = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+States = Float[Array, "slots value_heads key_size value_size"]
+State = Float[Array, "value_heads key_size value_size"]
+
+
+class _Tokens(NamedTuple):
+    query: Float[Array, "tokens key_heads key_size"]
+    key: Float[Array, "tokens key_heads key_size"]
+    value: Float[Array, "tokens value_heads value_size"]
+    log_decay: Float[Array, "tokens value_heads"]
+    beta: Float[Array, "tokens value_heads"]
+
+
+def delta_rule(
+    query: Float[Array, "tokens key_heads key_size"],
+    key: Float[Array, "tokens key_heads key_size"],
+    value: Float[Array, "tokens value_heads value_size"],
+    log_decay: Float[Array, "tokens value_heads"],
+    beta: Float[Array, "tokens value_heads"],
+    table: ChunkTable,
+    states: States,
+    *,
+    static_bounds: bool = False,
+) -> tuple[Float[Array, "tokens value_heads value_size"], States]:
+    """`static_bounds` gives a loop that has a reverse derivative, and that takes as long as the table has room."""
+    count, size = len(query), table.chunk_size
+    table = jax.tree.map(jnp.asarray, table)
+    # A chunk at the end of the pack reads and writes a whole window.
+    tokens = _Tokens(*(_extend(x, size) for x in (query, key, value, log_decay, beta)))
+    output = jnp.zeros(tokens.value.shape, jnp.float32)
+
+    def load(states: States, slot: Array) -> State:
+        return jnp.where(slot == NO_SLOT, 0, lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False))
+
+    def advance(chunk: Array, state: State, output: Array) -> tuple[State, Array]:
+        start = table.chunk_start[chunk]
+        real = jnp.arange(size) < table.chunk_length[chunk]
+        result, state = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)))
+        result = jnp.where(real[:, None, None], result, lax.dynamic_slice_in_dim(output, start, size))
+        return state, lax.dynamic_update_slice_in_dim(output, result, start, 0)
+
+    if static_bounds:
+        begins = jnp.searchsorted(table.segment_chunks, jnp.arange(len(table.chunk_start)), side="right") - 1
+        begins = jnp.minimum(begins, len(table.segment_source) - 1)
+
+        def fixed_step(carry: tuple[State, Array, States], chunk: Array) -> tuple[tuple[State, Array, States], None]:
+            state, output, states = carry
+            segment, target = begins[chunk], table.chunk_target[chunk]
+            state = jnp.where(table.segment_chunks[segment] == chunk, load(states, table.segment_source[segment]), state)
+            state, output = advance(chunk, state, output)
+            states = states.at[jnp.where(target == NO_SLOT, len(states), target)].set(state, mode="drop")
+            return (state, output, states), None
+
+        carry = (jnp.zeros(states.shape[1:], jnp.float32), output, states)
+        _, output, states = lax.scan(fixed_step, carry, jnp.arange(len(table.chunk_start)))[0]
+        return output[:count], states
+
+    def step(chunk: Array, carry: tuple[State, Array, States]) -> tuple[State, Array, States]:
+        state, output, states = carry
+        state, output = advance(chunk, state, output)
+        target = table.chunk_target[chunk]
+        # A loop of one step or none: unlike a conditional, it never copies the pool.
+        saves = (target != NO_SLOT).astype(jnp.int32)
+        states = lax.fori_loop(0, saves, lambda _, pool: lax.dynamic_update_index_in_dim(pool, state, target, 0), states)
+        return state, output, states
+
+    def run_segment(segment: Array, carry: tuple[Array, States]) -> tuple[Array, States]:
+        output, states = carry
+        state = load(states, table.segment_source[segment])
+        first, end = table.segment_chunks[segment], table.segment_chunks[segment + 1]
+        return lax.fori_loop(first, end, step, (state, output, states))[1:]
+
+    output, states = lax.fori_loop(0, table.level_segments[-1], run_segment, (output, states))
+    return output[:count], states
+
+
+def _chunk(state: State, tokens: _Tokens) -> tuple[Float[Array, "chunk value_heads value_size"], State]:
+    """One chunk, with `D[i, j]` the decay from token `j` to token `i` and `G` the decay from the chunk's start:
+
+    `A = tril(β k kᵀ ∘ D, -1)`, `U = (I + A)⁻¹ β (v - G k S)`, `o = G q S + tril(q kᵀ ∘ D) U`, `S ← G[-1] S + (D[-1] k)ᵀ U`.
+    """
+    size = len(tokens.query)
+    group = tokens.value.shape[1] // tokens.key.shape[1]
+    query, key, value, log_decay, beta = (x.swapaxes(0, 1).astype(jnp.float32) for x in tokens)
+    row, column = jnp.arange(size)[:, None], jnp.arange(size)
+    # Summed from each column's own start: a difference of running sums loses small decays beside large ones.
+    between = _product("im,hmj->hij", (row >= column) * 1.0, jnp.where(row > column, log_decay[..., None], 0))
+    decay = jnp.where(row >= column, jnp.exp(between), 0)
+    from_start = jnp.exp(between[..., :1] + log_decay[:, :1, None])
+
+    both = jnp.concatenate([key, query], axis=1)
+    overlap = jnp.repeat(_product("hid,hjd->hij", both, key), group, axis=0)
+    recalled = _product("hid,hdv->hiv", jnp.repeat(both, group, axis=0), state)
+    inverse = _unit_lower_inverse(overlap[:, :size] * decay * beta[..., None])
+    update = _product("hij,hjv->hiv", inverse, beta[..., None] * (value - from_start * recalled[:, :size]))
+    output = from_start * recalled[:, size:] + _product("hij,hjv->hiv", overlap[:, size:] * decay, update)
+    faded = jnp.repeat(key, group, axis=0) * decay[:, -1, :, None]
+    return output.swapaxes(0, 1), from_start[:, -1:] * state + _product("hid,hiv->hdv", faded, update)
+
+
+def _unit_lower_inverse(lower: Float[Array, "heads chunk chunk"]) -> Float[Array, "heads chunk chunk"]:
+    """`(I + tril(lower, -1))⁻¹`. Each step inverts diagonal blocks twice as large, so repeated keys cannot blow up."""
+    size = lower.shape[-1]
+    row, column = jnp.arange(size)[:, None], jnp.arange(size)
+
+    def coupling(level: int) -> Array:
+        return jnp.where(((row ^ column) >> level == 1) & (row > column), lower, 0)
+
+    inverse = jnp.eye(size, dtype=jnp.float32) - coupling(0)
+    for level in range(1, (size - 1).bit_length()):
+        inverse -= _product("hij,hjk->hik", _product("hij,hjk->hik", inverse, coupling(level)), inverse)
+    return inverse
+
+
+def _extend(array: Array, lines: int) -> Array:
+    return jnp.pad(array, [(0, lines)] + [(0, 0)] * (array.ndim - 1))
+
+
+def _window(array: Array, start: Array, real: Array) -> Array:
+    """Lines past a ragged end read as zeros, which leave the state as it was."""
+    lines = lax.dynamic_slice_in_dim(array, start, len(real))
+    return jnp.where(real.reshape(-1, *[1] * (array.ndim - 1)), lines, 0)

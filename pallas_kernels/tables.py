@@ -1,0 +1,118 @@
+"""The integer tables that describe a pack to the kernels. They are data, so a new tree compiles nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+Table = np.ndarray | jax.Array
+
+PAGE_SIZE = 64
+MAX_LEVELS = 6
+NO_SLOT = -1
+
+
+class KeyRanges(NamedTuple):
+    """Query `i` sees key `j` when `first[j] <= i < last[j]`. Padding has an empty range."""
+
+    first: Int[Table, " tokens"]
+    last: Int[Table, " tokens"]
+
+
+class PageTable(NamedTuple):
+    """The stored pages that a pack reads. A query meets them in this order, before the pack's own keys.
+
+    Queries `first <= i < last` see the leading `length` keys of `page`. An unused entry has an empty range.
+    One page may be listed more than once.
+    """
+
+    page: Int[Table, " listed"]
+    length: Int[Table, " listed"]
+    first: Int[Table, " listed"]
+    last: Int[Table, " listed"]
+
+
+class Pages(NamedTuple):
+    """A pool of stored keys and values. Whatever the table does not list may hold anything, NaN included."""
+
+    keys: Float[jax.Array, "pages 64 kv_heads size"]
+    values: Float[jax.Array, "pages 64 kv_heads size"]
+    table: PageTable
+
+
+class Segment(NamedTuple):
+    """A run of tokens that follow each other, both in the pack and in their row."""
+
+    start: int
+    length: int
+    source: int = NO_SLOT
+    """The slot that holds the state before its first token; none means zeros."""
+    saves: tuple[tuple[int, int], ...] = ()
+    """(tokens done, slot), ascending: where on its way the state is written, for a branch or a later pack."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ChunkTable:
+    """Segments cut into chunks, and sorted into levels.
+
+    A segment starts from a slot that was written before the call, or by a segment of a lower level, so the segments
+    of one level can run in parallel. No slot is written twice. Chunks are listed segment by segment.
+    """
+
+    chunk_start: Int[Table, " chunks"]
+    chunk_length: Int[Table, " chunks"]
+    """At most `chunk_size`; 0 for an unused entry."""
+    chunk_target: Int[Table, " chunks"]
+    """The slot that takes the state after this chunk, or `NO_SLOT`."""
+    segment_chunks: Int[Table, " chunks_and_one"]
+    """Segment `s` has the chunks `segment_chunks[s] <= c < segment_chunks[s + 1]`. The last entry counts them all."""
+    segment_source: Int[Table, " chunks"]
+    level_segments: Int[Table, " levels_and_one"]
+    """Level `d` has the segments `level_segments[d] <= s < level_segments[d + 1]`. The last entry counts them all."""
+    chunk_size: int = field(metadata={"static": True})
+
+
+def segment_levels(segments: Sequence[Segment]) -> list[int]:
+    """How many segments must finish, one after another, before each can start. Parents come before their branches."""
+    level_after: dict[int, int] = {}
+    levels = []
+    for segment in segments:
+        levels.append(level_after.get(segment.source, 0))
+        level_after.update((slot, levels[-1] + 1) for _, slot in segment.saves)
+    return levels
+
+
+def chunk_table(segments: Sequence[Segment], *, chunk_size: int = 64, capacity: int | None = None) -> ChunkTable:
+    """Cut `segments`, parents first, into chunks. `capacity` pads the table to a fixed number of them."""
+    levels = segment_levels(segments)
+    if max(levels, default=0) >= MAX_LEVELS:
+        raise ValueError(f"the segments form {max(levels) + 1} levels; at most {MAX_LEVELS} fit one call")
+    chunks: list[tuple[int, int, int]] = []
+    bounds, sources = [0], []
+    for _, segment in sorted(zip(levels, segments, strict=True)):
+        done = 0
+        for stop, slot in (*segment.saves, (segment.length, NO_SLOT)):
+            for offset in range(done, stop, chunk_size):
+                length = min(chunk_size, stop - offset)
+                chunks.append((segment.start + offset, length, slot if offset + length == stop else NO_SLOT))
+            done = stop
+        bounds.append(len(chunks))
+        sources.append(segment.source)
+    needed = max(len(chunks), len(segments), 1)
+    capacity = needed if capacity is None else capacity
+    if needed > capacity:
+        raise ValueError(f"the segments need {needed} chunks; the capacity is {capacity}")
+    start, length, target = np.array(chunks + [(0, 0, NO_SLOT)] * (capacity - len(chunks)), np.int32).T.copy()
+    return ChunkTable(
+        chunk_start=start,
+        chunk_length=length,
+        chunk_target=target,
+        segment_chunks=np.array(bounds + [len(chunks)] * (capacity - len(segments)), np.int32),
+        segment_source=np.array(sources + [NO_SLOT] * (capacity - len(segments)), np.int32),
+        level_segments=np.searchsorted(sorted(levels), np.arange(MAX_LEVELS + 1)).astype(np.int32),
+        chunk_size=chunk_size,
+    )
