@@ -1,0 +1,30 @@
+"""How a model is loaded and run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from omnijax.limits import Limits
+from pallas_kernels import Kernels
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+Readout = Literal["letters", "text"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | Path | None = None
+    """A hub id, a folder, or "starter". None means OMNIJAX_MODEL, or else the default model."""
+    base: str | Path | None = None
+    """The base model, in place of the one that an adapter names."""
+    dtype: Dtype = "auto"
+    reuse: bool = True
+    """Compute shared tokens once. Without it every row runs whole and alone."""
+    exact: bool = False
+    """Give bit-identical answers whatever is shared or batched, at some cost in speed."""
+    cache_mb: int = 1024
+    """Memory for what is kept from one request to the next; 0 keeps nothing."""
+    readout: Readout | None = None
+    """How a chat model's answer is read."""
+    kernels: Kernels = "auto"
+    limits: Limits = field(default_factory=Limits)
