@@ -51,3 +51,27 @@ class DecoderConfig:
         count = len(self.layer_types)
         periods = [n for n in range(1, count + 1) if self.layer_types[:n] * (count // n) == self.layer_types]
         return max((n for n in periods if n <= LAYERS_PER_BLOCK), default=periods[0])
+
+    @property
+    def delta_layers(self) -> int:
+        return self.layer_types.count("linear_attention")
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layer_types.count("full_attention")
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    depth: int
+    width: int
+    mlp_width: int
+    heads: int
+    out_width: int
+    position_side: int = 48
+    """The side of the square table of learnt positions."""
+    patch_size: int = 16
+    frames: int = 2
+    merge_size: int = 2
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    std: tuple[float, float, float] = (0.5, 0.5, 0.5)

@@ -1,0 +1,71 @@
+"""Gated grouped-query attention over a pack and the stored pages that it lists."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from omnijax.model.config import DecoderConfig
+from omnijax.model.layers import Linear, Numerics, RMSNorm, rotate
+from omnijax.model.pack import NOTHING, Pack, Store
+from pallas_kernels import Pages, masked_attention
+from pallas_kernels.tables import PAGE_SIZE
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = config
+        inner, kv_inner = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.q_proj = Linear(config.width, inner * (2 if config.output_gate else 1), dtype=dtype, rngs=rngs)
+        self.k_proj = Linear(config.width, kv_inner, dtype=dtype, rngs=rngs)
+        self.v_proj = Linear(config.width, kv_inner, dtype=dtype, rngs=rngs)
+        self.o_proj = Linear(inner, config.width, dtype=dtype, rngs=rngs)
+        if config.query_key_norm:
+            self.q_norm = RMSNorm(config.head_size, config.norm_eps, config.norm_offset)
+            self.k_norm = RMSNorm(config.head_size, config.norm_eps, config.norm_offset)
+
+    def __call__(
+        self, x: Float[Array, "tokens width"], pack: Pack, store: Store, ordinal: Int[Array, ""], numerics: Numerics
+    ) -> tuple[Float[Array, "tokens width"], Store]:
+        """`ordinal` counts the attention layers below this one."""
+        config, tokens = self.config, len(x)
+        projected = self.q_proj(x, numerics).reshape(tokens, config.heads, -1)
+        query, gate = projected[..., : config.head_size], projected[..., config.head_size :]
+        key = self.k_proj(x, numerics).reshape(tokens, config.kv_heads, -1)
+        value = self.v_proj(x, numerics).reshape(key.shape).astype(numerics.dtype)
+        if config.query_key_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        turn = jnp.asarray(pack.turn)
+        query, key = rotate(query, turn).astype(numerics.dtype), rotate(key, turn).astype(numerics.dtype)
+
+        pages = None
+        if len(store.keys):
+            # Written before they are read, so that no older version of a pool has to stay alive.
+            page, offset = jnp.divmod(pack.page_places, PAGE_SIZE)
+            page = jnp.where(pack.page_places == NOTHING, len(store.keys), page * config.attention_layers + ordinal)
+            store = store._replace(
+                keys=store.keys.at[page, offset].set(key, mode="drop"),
+                values=store.values.at[page, offset].set(value, mode="drop"),
+            )
+            table = pack.pages._replace(page=pack.pages.page * config.attention_layers + ordinal)
+            pages = Pages(store.keys, store.values, table)
+        mixed = masked_attention(query, key, value, pack.ranges, pages, exact=numerics.exact, kernels=numerics.kernels)
+        if config.output_gate:
+            mixed = mixed * jax.nn.sigmoid(gate)
+        return self.o_proj(mixed.reshape(tokens, -1), numerics), store
+
+
+def rotary_turn(config: DecoderConfig, positions: Int[np.ndarray, "tokens 3"]) -> Float[np.ndarray, "2 tokens pairs"]:
+    """From positions in time, height and width. Made once a pack on the host, where no fusion repeats it per head."""
+    pair = np.arange(config.rotary_size // 2)
+    axis = np.zeros_like(pair)
+    if config.mrope_section:
+        axis = np.where(pair < 3 * np.array(config.mrope_section)[pair % 3], pair % 3, 0)
+    frequencies = (config.rope_theta ** (-2 * pair / config.rotary_size)).astype(np.float32)
+    return turn_by(positions[:, axis].astype(np.float32) * frequencies)
+
+
+def turn_by(angles: Float[np.ndarray, "tokens pairs"]) -> Float[np.ndarray, "2 tokens pairs"]:
+    return np.stack([np.cos(angles), np.sin(angles)])

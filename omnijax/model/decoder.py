@@ -1,0 +1,56 @@
+"""The Qwen3.5 text decoder. Llama is a configuration of it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from omnijax.model.attention import Attention
+from omnijax.model.config import DecoderConfig, LayerType
+from omnijax.model.delta_net import GatedDeltaNet
+from omnijax.model.layers import GatedMLP, Numerics, RMSNorm, Table
+from omnijax.model.pack import Pack, Store
+
+
+class DecoderLayer(nnx.Module):
+    """In two halves, because the last layer needs its second half only where it is read."""
+
+    def __init__(self, config: DecoderConfig, layer_type: LayerType, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.layer_type = layer_type
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps, config.norm_offset)
+        if layer_type == "full_attention":
+            self.self_attn = Attention(config, dtype=dtype, rngs=rngs)
+        else:
+            self.linear_attn = GatedDeltaNet(config, dtype=dtype, rngs=rngs)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps, config.norm_offset)
+        self.mlp = GatedMLP(config.width, config.mlp_width, dtype=dtype, rngs=rngs)
+
+    def mix(
+        self, x: Float[Array, "tokens width"], pack: Pack, store: Store, ordinal: Int[Array, ""], numerics: Numerics
+    ) -> tuple[Float[Array, "tokens width"], Store]:
+        """`ordinal` counts the layers of this type below this one."""
+        mixer = self.self_attn if self.layer_type == "full_attention" else self.linear_attn
+        with jax.named_scope(self.layer_type):
+            mixed, store = mixer(self.input_layernorm(x), pack, store, ordinal, numerics)
+        return x + mixed, store
+
+    def feed_forward(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
+        with jax.named_scope("mlp"):
+            return x + self.mlp(self.post_attention_layernorm(x), numerics)
+
+
+class Decoder(nnx.Module):
+    """The parameters. `omnijax.engine.programs` runs them, block by block."""
+
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.embed_tokens = Table(config.vocabulary, config.width, dtype=dtype, rngs=rngs)
+        self.layers = nnx.List([DecoderLayer(config, kind, dtype=dtype, rngs=rngs) for kind in config.layer_types])
+        self.norm = RMSNorm(config.width, config.norm_eps, config.norm_offset)
+        if not config.tied:
+            self.lm_head = Table(config.vocabulary, config.width, dtype=dtype, rngs=rngs)
+
+    @property
+    def output_table(self) -> Float[Array, "vocabulary width"]:
+        return (self.embed_tokens if self.config.tied else self.lm_head).weight[...]

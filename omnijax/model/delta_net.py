@@ -1,0 +1,103 @@
+"""Gated DeltaNet: a short convolution, then the gated delta rule, both along each token's ancestors."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from omnijax.model.config import DecoderConfig
+from omnijax.model.layers import Linear, Numerics, RMSNorm
+from omnijax.model.pack import NOTHING, SCRATCH_SLOTS, Pack, Store
+from pallas_kernels import gated_delta_rule
+from pallas_kernels.tables import Table
+
+UNIT_EPS = 1e-6
+
+
+class ShortConv(nnx.Module):
+    """Depthwise and causal, then SiLU. `weight` is `[taps, channels]`, oldest first."""
+
+    def __init__(self, channels: int, width: int, layers: int, *, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(rngs.params.normal((width, channels)) / width)
+        self.layers = layers
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens channels"],
+        pack: Pack,
+        tails: Float[Array, "layer_tails reach channels"],
+        ordinal: Int[Array, ""],
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "layer_tails reach channels"]]:
+        if len(tails):
+            slots = jnp.where(pack.tail_slots == NOTHING, len(tails), pack.tail_slots * self.layers + ordinal)
+            tails = tails.at[slots].set(self._earlier(x, tails, pack.tail_history, ordinal), mode="drop")
+        taps = self.weight[...]
+        total = x * taps[-1]
+        for tap in range(len(taps) - 1):
+            total += self._earlier(x, tails, pack.history[:, tap], ordinal) * taps[tap]
+        return jax.nn.silu(total), tails
+
+    def _earlier(
+        self, x: Array, tails: Array, history: Int[Table, "*batch"], ordinal: Array
+    ) -> Float[Array, "*batch channels"]:
+        # Select, never multiply by a mask: the lines that are not wanted may hold NaN.
+        lines = jnp.where(history[..., None] >= 0, jnp.take(x, history, axis=0, mode="clip"), 0)
+        if not len(tails):
+            return lines
+        reach = tails.shape[1]
+        slot, line = jnp.divmod(NOTHING - 1 - history, reach)
+        place = (slot * self.layers + ordinal) * reach + line
+        stored = jnp.take(tails.reshape(-1, x.shape[1]), place, axis=0, mode="clip")
+        return jnp.where(history[..., None] < NOTHING, stored, lines)
+
+
+class GatedDeltaNet(nnx.Module):
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        assert config.delta
+        self.shape = delta = config.delta
+        self.layers = config.delta_layers
+        inner = delta.value_heads * delta.value_size
+        self.in_proj_qkv = Linear(config.width, delta.conv_channels, dtype=dtype, rngs=rngs)
+        self.in_proj_z = Linear(config.width, inner, dtype=dtype, rngs=rngs)
+        self.in_proj_a = Linear(config.width, delta.value_heads, dtype=dtype, rngs=rngs)
+        self.in_proj_b = Linear(config.width, delta.value_heads, dtype=dtype, rngs=rngs)
+        self.conv1d = ShortConv(delta.conv_channels, delta.conv_width, self.layers, rngs=rngs)
+        self.A_log = nnx.Param(jnp.zeros(delta.value_heads, jnp.float32))
+        self.dt_bias = nnx.Param(jnp.zeros(delta.value_heads, jnp.float32))
+        self.norm = RMSNorm(delta.value_size, config.norm_eps, offset=0)
+        self.out_proj = Linear(inner, config.width, dtype=dtype, rngs=rngs)
+
+    def __call__(
+        self, x: Float[Array, "tokens width"], pack: Pack, store: Store, ordinal: Int[Array, ""], numerics: Numerics
+    ) -> tuple[Float[Array, "tokens width"], Store]:
+        """`ordinal` counts the delta layers below this one."""
+        shape, tokens = self.shape, len(x)
+        mixed, tails = self.conv1d(self.in_proj_qkv(x, numerics), pack, store.tails, ordinal)
+        key_width = shape.key_heads * shape.key_size
+        query, key, value = jnp.split(mixed, [key_width, 2 * key_width], axis=1)
+        query = _unit(query.reshape(tokens, shape.key_heads, -1)) * shape.key_size**-0.5
+        key = _unit(key.reshape(query.shape))
+        value = value.reshape(tokens, shape.value_heads, -1)
+        beta = jax.nn.sigmoid(self.in_proj_b(x, numerics))
+        log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x, numerics) + self.dt_bias[...])
+
+        def own(slots: Table) -> Array:
+            stored = SCRATCH_SLOTS + (slots - SCRATCH_SLOTS) * self.layers + ordinal
+            return jnp.where(slots < SCRATCH_SLOTS, slots, stored)
+
+        chunks = pack.chunks
+        chunks = replace(chunks, chunk_target=own(chunks.chunk_target), segment_source=own(chunks.segment_source))
+        query, key, value = (part.astype(numerics.dtype) for part in (query, key, value))
+        output, states = gated_delta_rule(
+            query, key, value, log_decay, beta, chunks, store.states, kernels=numerics.kernels
+        )
+        gated = self.norm(output).reshape(tokens, -1) * jax.nn.silu(self.in_proj_z(x, numerics))
+        return self.out_proj(gated, numerics), store._replace(states=states, tails=tails)
+
+
+def _unit(x: Float[Array, "tokens heads size"]) -> Float[Array, "tokens heads size"]:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)

@@ -1,0 +1,140 @@
+"""Linear maps, norms and the MLP. Attribute names are those of the published checkpoints."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Kernels
+
+EXACT_TILE = 64
+INITIAL_SCALE = 0.02
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """How products are computed. The residual stream, norms, softmax and decays are float32 regardless."""
+
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    exact: bool = False
+    kernels: Kernels = "auto"
+
+    @property
+    def precision(self) -> lax.Precision:
+        """For float32 operands: in full, or as TF32 on a GPU when the rest is bfloat16 anyway."""
+        return lax.Precision.HIGHEST if self.dtype == "float32" else lax.Precision.HIGH
+
+
+FLOAT32 = Numerics()
+
+
+def product(
+    x: Float[Array, "lines inputs"], weight: Float[Array, "inputs outputs"], numerics: Numerics
+) -> Float[Array, "lines outputs"]:
+    """In float32 if either the weight or `numerics` is, and always accumulated in float32."""
+    dtype = jnp.promote_types(weight.dtype, numerics.dtype)
+    x, weight = x.astype(dtype), weight.astype(dtype)
+    precision = numerics.precision if dtype == jnp.float32 else None
+
+    def multiply(lines: Array) -> Array:
+        return jnp.dot(lines, weight, precision=precision, preferred_element_type=jnp.float32)
+
+    if not numerics.exact:
+        return multiply(x)
+    # Devices pick their algorithm by shape, so a line's result is only repeatable within one shape.
+    tiles = jnp.pad(x, ((0, -len(x) % EXACT_TILE), (0, 0))).reshape(-1, EXACT_TILE, x.shape[1])
+    return lax.map(multiply, tiles).reshape(-1, weight.shape[1])[: len(x)]
+
+
+def random_weight(shape: tuple[int, ...], dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param((rngs.params.normal(shape) * INITIAL_SCALE).astype(dtype))
+
+
+class LoraParam(nnx.Param):
+    """Tells an adapter's parameters from its base's."""
+
+
+class Lora(nnx.Module):
+    """A low-rank update, kept apart from the weight that it adapts."""
+
+    def __init__(self, down: Float[Array, "inputs rank"], up: Float[Array, "rank outputs"], scale: float) -> None:
+        self.down = LoraParam(down)
+        self.up = LoraParam(up)
+        self.scale = scale
+
+    def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics) -> Float[Array, "lines outputs"]:
+        return product(product(x, self.down[...], numerics) * self.scale, self.up[...], numerics)
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool = False, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        self.weight = random_weight((inputs, outputs), dtype, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
+        self.lora: Lora | None = nnx.data(None)
+
+    def matrix(self) -> Float[Array, "inputs outputs"]:
+        return self.weight[...]
+
+    def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32) -> Float[Array, "lines outputs"]:
+        y = product(x, self.matrix(), numerics)
+        if self.lora is not None:
+            y += self.lora(x, numerics)
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Table(nnx.Module):
+    """One line a token: an embedding, or an output matrix as checkpoints store it."""
+
+    def __init__(self, lines: int, width: int, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        self.weight = random_weight((lines, width), dtype, rngs)
+
+    def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
+        return jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, offset: float) -> None:
+        self.weight = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
+        self.eps = eps
+        self.offset = offset
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * (self.offset + self.weight[...])
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
+        self.weight = nnx.Param(jnp.ones(width, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "lines width"]) -> Float[Array, "lines width"]:
+        x -= jnp.mean(x, axis=-1, keepdims=True)
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.weight[...] + self.bias[...]
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, width: int, inner: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.gate_proj = Linear(width, inner, dtype=dtype, rngs=rngs)
+        self.up_proj = Linear(width, inner, dtype=dtype, rngs=rngs)
+        self.down_proj = Linear(inner, width, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x, numerics)) * self.up_proj(x, numerics), numerics)
+
+
+def rotate(
+    x: Float[Array, "tokens heads size"], turn: Float[Array, "2 tokens pairs"]
+) -> Float[Array, "tokens heads size"]:
+    """Rotary embedding of the leading channels, `i` paired with `i + pairs`, given the angles' cosines and sines."""
+    cos, sin = turn[:, :, None]
+    pairs = turn.shape[-1]
+    low, high, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)

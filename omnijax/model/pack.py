@@ -1,0 +1,72 @@
+"""What the decoder runs on: a forest of tokens as one dense array, and the pools that hold stored prefixes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from omnijax.model.config import DecoderConfig
+from pallas_kernels import ChunkTable, KeyRanges, PageTable
+from pallas_kernels.tables import PAGE_SIZE, Table
+
+IMAGE_TOKEN = -1
+NOTHING = -1
+SCRATCH_SLOTS = 64
+"""Delta-rule states at a pack's inner forks. They live within one layer, so all layers use the same slots."""
+
+
+class Pack(NamedTuple):
+    """Tokens in depth-first order. All structure is data, so only the token count decides the compiled program.
+
+    Pages and slots are numbered for the whole model; each layer finds its own part of them.
+    """
+
+    tokens: Int[Table, " tokens"]
+    """`IMAGE_TOKEN` where `features` stands in for an embedding."""
+    features: Float[Table, "tokens width"]
+    turn: Float[Table, "2 tokens pairs"]
+    """Cosines and sines of the rotary angles."""
+    ranges: KeyRanges
+    pages: PageTable
+    page_places: Int[Table, " tokens"]
+    """`page * PAGE_SIZE + offset` for a token whose key and value are kept, else `NOTHING`."""
+    chunks: ChunkTable
+    """Its slots below `SCRATCH_SLOTS` are scratch; stored slot `s` is `SCRATCH_SLOTS + s`."""
+    history: Int[Table, "tokens reach"]
+    """The tokens before each in its row, oldest first: a place in the pack, `NOTHING`, or a `tail_line`."""
+    tail_slots: Int[Table, " kept"]
+    """The stored slots that this pack writes, then `NOTHING`."""
+    tail_history: Int[Table, "kept reach"]
+    """The last tokens before each of them, written as in `history`."""
+    reads: Int[Table, " tokens"]
+    read_count: Int[Table, ""]
+
+
+def tail_line(slot: int, line: int, reach: int) -> int:
+    """How `Pack.history` names a line of a stored slot's convolution tail."""
+    return NOTHING - 1 - (slot * reach + line)
+
+
+class Store(NamedTuple):
+    """Fixed pools on the device, with the layers of one page or slot side by side. Unused parts may hold anything."""
+
+    keys: Float[Array, "layer_pages 64 kv_heads size"]
+    values: Float[Array, "layer_pages 64 kv_heads size"]
+    states: Float[Array, "layer_slots value_heads key_size value_size"]
+    """The scratch slots, then the stored ones."""
+    tails: Float[Array, "layer_tails reach channels"]
+
+
+def store_shapes(
+    config: DecoderConfig, dtype: DTypeLike, *, pages: int, slots: int
+) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """In the order of `Store`'s fields."""
+    paged = jax.ShapeDtypeStruct((pages * config.attention_layers, PAGE_SIZE, config.kv_heads, config.head_size), dtype)
+    states, tails = (0, 0, 0, 0), (0, 0, 0)
+    if delta := config.delta:
+        stored = slots * config.delta_layers
+        states = (SCRATCH_SLOTS + stored, delta.value_heads, delta.key_size, delta.value_size)
+        tails = (stored, delta.conv_width - 1, delta.conv_channels)
+    return paged, paged, jax.ShapeDtypeStruct(states, jnp.float32), jax.ShapeDtypeStruct(tails, jnp.float32)
