@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float
 
-from pallas_kernels.choice import Kernels
+from pallas_kernels.choice import Kernels, run_chosen
 from pallas_kernels.delta_rule import xla
 from pallas_kernels.tables import ChunkTable
 
@@ -23,4 +23,4 @@ def gated_delta_rule(
     `query` and `key` come normalised and scaled. `log_decay`, `beta`, `states` and the output are float32; tokens
     outside every chunk give zeros. Only the table's target slots change, in place if the caller donates `states`.
     """
-    return xla.delta_rule(query, key, value, log_decay, beta, table, states)
+    return run_chosen(kernels, xla.delta_rule, query, key, value, log_decay, beta, table, states)

@@ -58,7 +58,9 @@ def delta_rule(
         def fixed_step(carry: tuple[State, Array, States], chunk: Array) -> tuple[tuple[State, Array, States], None]:
             state, output, states = carry
             segment, target = begins[chunk], table.chunk_target[chunk]
-            state = jnp.where(table.segment_chunks[segment] == chunk, load(states, table.segment_source[segment]), state)
+            state = jnp.where(
+                table.segment_chunks[segment] == chunk, load(states, table.segment_source[segment]), state
+            )
             state, output = advance(chunk, state, output)
             states = states.at[jnp.where(target == NO_SLOT, len(states), target)].set(state, mode="drop")
             return (state, output, states), None
@@ -73,7 +75,9 @@ def delta_rule(
         target = table.chunk_target[chunk]
         # A loop of one step or none: unlike a conditional, it never copies the pool.
         saves = (target != NO_SLOT).astype(jnp.int32)
-        states = lax.fori_loop(0, saves, lambda _, pool: lax.dynamic_update_index_in_dim(pool, state, target, 0), states)
+        states = lax.fori_loop(
+            0, saves, lambda _, pool: lax.dynamic_update_index_in_dim(pool, state, target, 0), states
+        )
         return state, output, states
 
     def run_segment(segment: Array, carry: tuple[Array, States]) -> tuple[Array, States]:
@@ -89,7 +93,8 @@ def delta_rule(
 def _chunk(state: State, tokens: _Tokens) -> tuple[Float[Array, "chunk value_heads value_size"], State]:
     """One chunk, with `D[i, j]` the decay from token `j` to token `i` and `G` the decay from the chunk's start:
 
-    `A = tril(β k kᵀ ∘ D, -1)`, `U = (I + A)⁻¹ β (v - G k S)`, `o = G q S + tril(q kᵀ ∘ D) U`, `S ← G[-1] S + (D[-1] k)ᵀ U`.
+    `A = tril(β k kᵀ ∘ D, -1)`, `U = (I + A)⁻¹ β (v - G k S)`, `o = G q S + tril(q kᵀ ∘ D) U`,
+    `S ← G[-1] S + (D[-1] k)ᵀ U`.
     """
     size = len(tokens.query)
     group = tokens.value.shape[1] // tokens.key.shape[1]

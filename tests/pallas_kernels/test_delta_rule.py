@@ -1,0 +1,170 @@
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import chunk_table, gated_delta_rule
+from pallas_kernels.tables import MAX_LEVELS
+from tests.pallas_kernels import oracle
+from tests.pallas_kernels.forests import Forest, Node, many_forests, random_forest
+
+TOKENS = 203
+TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
+HEADS = [(1, 1), (1, 4), (2, 4), (2, 6), (4, 16), (4, 24)]
+USUAL = [((2, 4), (16, 32), 16, "float32"), ((1, 1), (128, 128), 64, "bfloat16")]
+GRID = [
+    *product(HEADS, [(16, 32)], [16, 32, 64], TOLERANCE),
+    *product([(1, 1), (2, 6)], [(128, 128), (24, 40)], [16, 32, 64], TOLERANCE),
+]
+
+
+def shapes(grid):
+    name = "{0[0]}/{0[1]}-{1[0]}x{1[1]}-{2}-{3}".format
+    cases = [pytest.param(shape, marks=() if shape in USUAL else pytest.mark.slow, id=name(*shape)) for shape in grid]
+    return pytest.mark.parametrize("shape", cases)
+
+
+scan = jax.jit(gated_delta_rule, static_argnames="kernels")
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+class Case:
+    """Every other root starts from a stored state. Padding, and the slots that hold no such state, are NaN."""
+
+    def __init__(self, forest, shape=USUAL[0], *, capacity=48, slots=24, **given):
+        (key_heads, value_heads), (key_size, value_size), chunk_size, self.dtype = shape
+        rng, tokens = np.random.default_rng(0), forest.tokens
+        arrays = {
+            "query": unit(rng.standard_normal((tokens, key_heads, key_size))),
+            "key": unit(rng.standard_normal((tokens, key_heads, key_size))),
+            "value": rng.standard_normal((tokens, value_heads, value_size)),
+            "log_decay": -np.exp(rng.uniform(-7, 0, (tokens, value_heads))),
+            "beta": rng.uniform(0, 1, (tokens, value_heads)),
+        }
+        arrays |= {name: change(arrays[name]) for name, change in given.items()}
+        dtypes = [self.dtype] * 3 + ["float32"] * 2
+        typed = (x.astype(jnp.dtype(dtype)) for x, dtype in zip(arrays.values(), dtypes, strict=True))
+        free = iter(rng.permutation(slots).tolist())
+        kept = [tip for tip in forest.tips[:2] if tip >= 0]
+        self.forest = forest
+        self.sources = {root: next(free) for root in forest.roots()[::2]}
+        self.targets = {token: next(free) for token in {*forest.branch_points(), *kept}}
+        self.table = chunk_table(forest.segments(self.sources, self.targets), chunk_size=chunk_size, capacity=capacity)
+        states = np.full((slots, value_heads, key_size, value_size), np.nan, np.float32)
+        for slot in self.sources.values():
+            states[slot] = rng.standard_normal(states.shape[1:])
+        self.inputs = [*map(forest.with_nan_padding, typed), states]
+
+    def expected(self, *inputs):
+        *tokens, states = inputs or self.inputs
+        initial = {root: states[slot] for root, slot in self.sources.items()}
+        forest = self.forest
+        output, after = oracle.delta_rule(
+            *tokens, parent=forest.parent, real=forest.real, initial=initial, keep=self.targets
+        )
+        states = np.array(states, np.float64)
+        for token, slot in self.targets.items():
+            states[slot] = after[token]
+        return output, states
+
+    def check(self, kernels, run=scan):
+        output, states = run(*self.inputs[:5], self.table, self.inputs[5], kernels=kernels)
+        expected_output, expected_states = self.expected()
+        untouched = np.setdiff1d(np.arange(len(states)), list(self.targets.values()))
+        assert output.dtype == states.dtype == jnp.float32
+        np.testing.assert_allclose(output, expected_output, rtol=0, atol=TOLERANCE[self.dtype], equal_nan=False)
+        np.testing.assert_allclose(states, expected_states, rtol=0, atol=TOLERANCE[self.dtype])
+        np.testing.assert_array_equal(np.asarray(states)[untouched], self.inputs[5][untouched])
+
+
+@shapes(GRID)
+def test_every_forest_matches_the_token_by_token_oracle(kernels, shape):
+    for forest in many_forests(TOKENS):
+        Case(forest, shape, slots=12).check(kernels)
+
+
+KEYS = {
+    "repeated": lambda key: key[np.zeros(len(key), int)],
+    "alternating": lambda key: key[:1] * (-1.0) ** np.arange(len(key))[:, None, None],
+    "periodic": lambda key: key[np.arange(len(key)) % 3],
+    "drifting": lambda key: unit(key[:1] + 0.05 * key),
+}
+LOG_DECAYS = {
+    "none": np.zeros_like,
+    "slight": lambda g: g * 1e-3,
+    "total": lambda g: g - 80,
+    "mixed": lambda g: np.where(g < -0.3, -80, g * 1e-2),
+}
+
+
+@shapes([*USUAL, ((1, 1), (128, 128), 64, "float32"), ((2, 4), (16, 32), 64, "bfloat16")])
+def test_repeated_keys_and_extreme_gates_stay_accurate(kernels, shape):
+    forest = Forest([Node(130), Node(3, 0), Node(70, 0)], TOKENS)
+    for key, log_decay, beta in product(KEYS.values(), LOG_DECAYS.values(), [np.ones_like, lambda b: 1 - b * 2e-3]):
+        case = Case(forest, shape, slots=12, key=key, log_decay=log_decay, beta=beta)
+        case.check(kernels)
+        # A query along the key reads back all that was written, errors included.
+        case.inputs[0] = case.inputs[1]
+        case.check(kernels)
+
+
+def test_the_deepest_tree_runs_level_by_level(kernels):
+    nodes = [Node(20)]
+    for level in range(MAX_LEVELS - 1):
+        nodes += [Node(3, 2 * level), Node(20, 2 * level)]
+    case = Case(Forest(nodes, TOKENS), slots=12)
+
+    assert np.all(np.diff(case.table.level_segments) == 1)
+    case.check(kernels)
+
+
+@pytest.mark.parametrize("options", [255, pytest.param(700, marks=pytest.mark.slow)])
+def test_hundreds_of_options_branch_off_one_question(kernels, options):
+    forest = Forest([Node(100), Node(20, 0), *[Node(3, 1)] * options], 120 + 3 * options)
+
+    Case(forest, ((1, 2), (16, 32), 16, "float32"), capacity=forest.tokens).check(kernels)
+
+
+@pytest.mark.parametrize(
+    "tokens", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (16, 63, 64, 65, 128, 1100))]
+)
+def test_a_pack_may_have_any_length(kernels, tokens):
+    for forest in (Forest([Node(tokens)], tokens), random_forest(0, tokens)):
+        Case(forest, capacity=tokens // 8 + 12).check(kernels)
+
+
+@shapes(USUAL)
+def test_a_cut_between_chunks_changes_no_bit(kernels, shape):
+    row = Case(Forest([Node(64 + 70)], TOKENS), shape, slots=12)
+    tree = Case(Forest([Node(64), Node(9, 0), Node(70, 0)], TOKENS, align=64), shape, slots=12)
+    places = np.r_[:64, 128:198]
+    for packed, plain in zip(tree.inputs[:5], row.inputs, strict=False):
+        packed[places] = plain[:134]
+    tree.inputs[5][tree.sources[0]] = row.inputs[5][row.sources[0]]
+
+    plain, shared = (scan(*case.inputs[:5], case.table, case.inputs[5], kernels=kernels)[0] for case in (row, tree))
+
+    np.testing.assert_array_equal(shared[places], plain[:134])
+
+
+def test_gradients_match_the_oracle_and_ignore_nan_padding(kernels):
+    case = Case(Forest([Node(20), Node(9, 0), Node(18, 0), Node(3)], 90, align=8), capacity=10, slots=4)
+    rng = np.random.default_rng(1)
+    written = np.array(list(case.targets.values()))
+    weights = [rng.standard_normal(x.shape, np.float32) for x in (case.inputs[2], case.inputs[5][written])]
+
+    def weigh(output, states):
+        return (output * weights[0]).sum() + (states[written] * weights[1]).sum()
+
+    def loss(*inputs):
+        return weigh(*gated_delta_rule(*inputs[:5], case.table, inputs[5], kernels=kernels))
+
+    for index, gradient in enumerate(jax.jit(jax.grad(loss, range(6)))(*case.inputs)):
+        direction = rng.standard_normal(gradient.shape)
+        expected = oracle.slope(lambda *inputs: weigh(*case.expected(*inputs)), case.inputs, index, direction)
+        assert (np.asarray(gradient) * direction).sum() == pytest.approx(expected, rel=1e-4, abs=1e-4)
