@@ -27,5 +27,13 @@ class TooManyTokensError(RequestError):
     """A row, or the whole request, is longer than the model or a limit allows."""
 
 
+class BodyTooLargeError(RequestError):
+    """A request has more bytes than the limit allows."""
+
+
+class UnknownNameError(RequestError):
+    """A request names a model or a question type that does not exist."""
+
+
 class InferenceError(OmnijaxError):
     """The model failed on a valid request: a result was not finite, or memory ran out."""

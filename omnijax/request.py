@@ -7,6 +7,8 @@ from typing import Any, Literal
 from PIL.Image import Image
 
 Json = Any
+FieldPath = tuple[str | int, ...]
+"""Leads from the top of a request to one of its fields."""
 QuestionType = Literal["choice", "noul", "score"]
 QUESTION_TYPES: tuple[QuestionType, ...] = ("choice", "noul", "score")
 
@@ -25,7 +27,7 @@ class Question:
     extra: Mapping[str, Json] = field(default_factory=dict)
     """Fields outside the protocol, unchecked: a family checks those that it knows."""
 
-    def path(self, *fields: str | int) -> tuple[str | int, ...]:
+    def path(self, *fields: str | int) -> FieldPath:
         """Where a `RequestError` about this question points."""
         return ("questions", self.name, self.type, *fields)
 
@@ -36,7 +38,7 @@ class RequestImage:
     """8-bit RGB as a person sees it: upright, over white."""
     placeholder: str | None
     """The text that stands for it in the state or the questions, if it came as an asset."""
-    path: tuple[str | int, ...]
+    path: FieldPath
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,129 @@
+"""Plain JSON values: decoding them, and refusing those that cannot be written into a prompt."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from omnijax.errors import BodyTooLargeError, RequestError
+from omnijax.limits import Limits
+from omnijax.request import Dialect, FieldPath, Json
+
+KINDS = {
+    type(None): "null",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "a string",
+    list: "an array",
+    dict: "an object",
+}
+
+
+class _Pairs(list[tuple[str, Json]]):
+    """A decoded object that still has its repeated keys."""
+
+
+def decode_json(data: bytes, limits: Limits) -> Json:
+    """Key order, integers of any size and the difference between 1 and 1.0 are kept, because prompts spell them."""
+    if len(data) > limits.body_bytes:
+        raise BodyTooLargeError(f"the request has {len(data):,} bytes, over {limits.describe('body_bytes')}")
+    # Three bytes of JSON can cost sixty of memory, so count before decoding.
+    if len(data) > limits.json_values and sum(map(data.count, (b",", b"[", b"{"))) > limits.json_values:
+        raise RequestError(f"the request has more JSON values than {limits.describe('json_values')}")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise RequestError(f"the request is not {error.encoding.upper()} text: see byte {error.start}") from None
+    if not text or text.isspace():
+        raise RequestError("the request is empty: expected a JSON object")
+    try:
+        value = json.loads(text, object_pairs_hook=_Pairs)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise RequestError(f"the request is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
+    except RecursionError:
+        raise _too_deep(limits, ()) from None
+    except ValueError:
+        raise RequestError("the request holds an integer with too many digits: send it as a string") from None
+    return plain_json(value, limits)
+
+
+def plain_json(value: object, limits: Limits, path: FieldPath = ()) -> Json:
+    """A copy of `value` made of dict, list, str, int, finite float, bool and None alone."""
+    try:
+        return _plain(value, limits, path)
+    except RecursionError:
+        raise _too_deep(limits, path) from None
+
+
+def check_content(value: Json, dialect: Dialect, path: FieldPath, *, nullable: bool = True) -> Json:
+    """The protocol's content is a string, an object or an array."""
+    if isinstance(value, str | dict | list) or dialect.any_json or (nullable and value is None):
+        return value
+    raise wrong_kind("a string, an object or an array", value, path)
+
+
+def wrong_kind(expected: str, value: object, path: FieldPath) -> RequestError:
+    return RequestError(f"expected {expected}, got {KINDS.get(type(value), type(value).__name__)}", path)
+
+
+def quoted(value: object) -> str:
+    """A caller's value, short enough for a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = 80
+    return shortener.repr(value)
+
+
+def _plain(value: object, limits: Limits, path: FieldPath) -> Json:
+    if isinstance(value, str):
+        return _checked_text(value, path)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise RequestError(f"{value} is not a finite number: send it as a string, or null", path)
+        return float(value)
+    if isinstance(value, np.bool_ | np.integer):
+        return value.item()
+    if isinstance(value, np.floating):
+        return _plain(float(value), limits, path)
+    if isinstance(value, np.ndarray):
+        return _plain(value.tolist(), limits, path)
+    if not isinstance(value, Mapping | list | tuple):
+        raise wrong_kind("a JSON value", value, path)
+    if len(path) >= limits.json_depth:
+        raise _too_deep(limits, path[:4])
+    if not isinstance(value, Mapping | _Pairs):
+        return [_plain(item, limits, (*path, index)) for index, item in enumerate(value)]
+    members = {}
+    for key, item in value.items() if isinstance(value, Mapping) else value:
+        name = plain_key(key, path)
+        if name in members:
+            raise RequestError(f"the key {quoted(name)} appears twice", path)
+        members[name] = _plain(item, limits, (*path, name))
+    return members
+
+
+def plain_key(key: object, path: FieldPath) -> str:
+    if isinstance(key, str):
+        return _checked_text(key, path)
+    if isinstance(key, int | np.integer):
+        return json.dumps(key if isinstance(key, int) else key.item())
+    raise wrong_kind("string keys", key, path)
+
+
+def _checked_text(text: str, path: FieldPath) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(text[error.start]):04x}"
+            raise RequestError(f"the text holds a lone surrogate, {half}: was a character cut in two?", path) from None
+    return str.__str__(text)  # a subclass, such as an enum's member, may print as something else
+
+
+def _too_deep(limits: Limits, path: FieldPath) -> RequestError:
+    return RequestError(f"the JSON is nested deeper than {limits.describe('json_depth')}", path)
