@@ -1,13 +1,16 @@
 """The entry point for masked attention."""
 
 from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import xla
-from pallas_kernels.choice import Kernels, run_chosen
-from pallas_kernels.tables import KeyRanges, Pages
+from pallas_kernels.choice import Kernels, expect_shape, run_chosen
+from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
+from pallas_kernels.tiles import LARGEST_HEAD
 
 
 def masked_attention(
@@ -25,7 +28,33 @@ def masked_attention(
     Padding (a token whose own range is empty) gives zeros, as does a query that sees no key. With `exact`, a query's
     result depends only on the keys that it sees and on their places within blocks of 64, bit for bit.
     """
-    return run_chosen(kernels, partial(_on_xla, exact=exact), query, key, value, ranges, pages)
+    _check_shapes(query, key, value, ranges, pages)
+    size = query.shape[2]
+    return run_chosen(
+        kernels,
+        partial(_on_xla, exact=exact),
+        partial(_on_gpu, exact=exact),
+        (query, key, value, ranges, pages),
+        beyond_kernel=f"the head size is {size}, and the kernel takes {LARGEST_HEAD}" if size > LARGEST_HEAD else None,
+    )
+
+
+def _check_shapes(query: Array, key: Array, value: Array, ranges: KeyRanges, pages: Pages | None) -> None:
+    (tokens, heads, size), kv_heads = query.shape, key.shape[1]
+    if heads % kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {kv_heads} key heads evenly")
+    expect_shape((tokens, kv_heads, size), key=key, value=value)
+    expect_shape((tokens,), **ranges._asdict())
+    if pages is not None:
+        expect_shape((len(pages.keys), PAGE_SIZE, kv_heads, size), stored_keys=pages.keys, stored_values=pages.values)
+        expect_shape((len(pages.table.page),), **pages.table._asdict())
+
+
+@partial(jax.jit, static_argnames=["exact", "interpret"])
+def _on_gpu(*operands: Any, exact: bool, interpret: bool) -> Array:
+    from pallas_kernels.attention.kernel import attention  # late, so that the XLA version works without Pallas
+
+    return attention(*operands, exact=exact, interpret=interpret)
 
 
 def _on_xla(query: Array, key: Array, value: Array, ranges: KeyRanges, pages: Pages | None, **options: bool) -> Array:

@@ -1,10 +1,15 @@
 """The entry point for the gated delta rule."""
 
+from functools import partial
+from typing import Any
+
+import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.choice import Kernels, run_chosen
+from pallas_kernels.choice import Kernels, expect_shape, run_chosen
 from pallas_kernels.delta_rule import xla
 from pallas_kernels.tables import ChunkTable
+from pallas_kernels.tiles import LARGEST_CHUNK, LARGEST_DELTA_KEY
 
 
 def gated_delta_rule(
@@ -23,4 +28,24 @@ def gated_delta_rule(
     `query` and `key` come normalised and scaled. `log_decay`, `beta`, `states` and the output are float32; tokens
     outside every chunk give zeros. Only the table's target slots change, in place if the caller donates `states`.
     """
-    return run_chosen(kernels, xla.delta_rule, query, key, value, log_decay, beta, table, states)
+    (tokens, key_heads, key_size), (_, value_heads, value_size) = query.shape, value.shape
+    if value_heads % key_heads:
+        raise ValueError(f"{value_heads} value heads cannot share {key_heads} key heads evenly")
+    expect_shape(query.shape, key=key)
+    expect_shape((tokens, value_heads, value_size), value=value)
+    expect_shape((tokens, value_heads), log_decay=log_decay, beta=beta)
+    expect_shape((len(states), value_heads, key_size, value_size), states=states)
+    beyond_kernel = None
+    if key_size > LARGEST_DELTA_KEY:
+        beyond_kernel = f"the key size is {key_size}, and the kernel takes {LARGEST_DELTA_KEY}"
+    elif table.chunk_size > LARGEST_CHUNK:
+        beyond_kernel = f"the chunk size is {table.chunk_size}, and the kernel takes {LARGEST_CHUNK}"
+    operands = (query, key, value, log_decay, beta, table, states)
+    return run_chosen(kernels, xla.delta_rule, _on_gpu, operands, beyond_kernel=beyond_kernel)
+
+
+@partial(jax.jit, static_argnames="interpret")
+def _on_gpu(*operands: Any, interpret: bool) -> tuple[Array, Array]:
+    from pallas_kernels.delta_rule.kernel import delta_rule  # late, so that the XLA version works without Pallas
+
+    return delta_rule(*operands, interpret=interpret)

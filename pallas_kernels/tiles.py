@@ -1,0 +1,75 @@
+"""Tile sizes by head size and GPU generation. They are chosen to fit shared memory and registers, not yet by timing."""
+
+import re
+from typing import Literal, NamedTuple
+
+import jax
+
+Generation = Literal["ada", "ampere", "hopper"]
+"""By shared memory a block: 99 KB (sm_86, sm_89, sm_120, and any GPU that is not known), 163 KB, 227 KB."""
+
+LARGEST_HEAD = 256
+LARGEST_DELTA_KEY = 128
+LARGEST_CHUNK = 64
+
+
+class AttentionTiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class DeltaTiles(NamedTuple):
+    solve_warps: int
+    columns: int
+    """Of the state, for one program of the scan."""
+    scan_warps: int
+    scan_stages: int
+
+
+# (bytes an element, largest head size) -> tiles for Ada, Ampere, Hopper. Exact mode needs sides that divide 64.
+_ATTENTION = {
+    (2, 64): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    (2, 128): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    (2, 256): [(64, 32, 4, 2), (64, 64, 8, 2), (64, 64, 4, 2)],
+    (4, 80): [(64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)],
+    (4, 128): [(64, 32, 4, 1), (64, 32, 4, 2), (64, 32, 4, 2)],
+    (4, 256): [(32, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)],
+}
+
+# (bytes an element, largest chunk size) -> the same.
+_DELTA = {
+    (2, 16): [(1, 32, 4, 2), (1, 32, 4, 2), (1, 32, 4, 2)],
+    (2, 32): [(2, 32, 4, 2), (2, 32, 4, 2), (2, 32, 4, 2)],
+    (2, 64): [(8, 32, 4, 2), (8, 32, 4, 2), (4, 32, 4, 2)],
+    (4, 32): [(4, 16, 4, 1), (4, 16, 4, 1), (4, 16, 4, 1)],
+    (4, 64): [(8, 16, 8, 1), (8, 16, 8, 1), (4, 16, 4, 1)],
+}
+
+_GENERATIONS: tuple[Generation, ...] = ("ada", "ampere", "hopper")
+
+
+def attention_tiles(generation: Generation, element_bytes: int, head_size: int) -> AttentionTiles:
+    return AttentionTiles(*_look_up(_ATTENTION, generation, element_bytes, head_size))
+
+
+def delta_tiles(generation: Generation, element_bytes: int, chunk_size: int) -> DeltaTiles:
+    return DeltaTiles(*_look_up(_DELTA, generation, element_bytes, chunk_size))
+
+
+def _look_up(table: dict, generation: Generation, element_bytes: int, size: int) -> tuple[int, int, int, int]:
+    row = next(row for (width, largest), row in table.items() if width >= element_bytes and largest >= size)
+    return row[_GENERATIONS.index(generation)]
+
+
+def target_generation() -> Generation:
+    """Of the device that the mesh in use names, as it does when cross-compiling; or else of the default device."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    return generation_of(device.device_kind)
+
+
+def generation_of(device_kind: str) -> Generation:
+    if re.search(r"\b(G?H[1-8]00|H20)\b", device_kind):
+        return "hopper"
+    return "ampere" if re.search(r"\b(A100|A800|A30)\b", device_kind) else "ada"

@@ -1,0 +1,127 @@
+"""What the kernels are built from: a launch, masked access to tiles of a matrix, and products of a stated accuracy."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, BFloat16, Bool, Float, Float32
+
+warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated", category=DeprecationWarning)
+
+Ref = Any
+"""An array in device memory, as a kernel sees it."""
+Terms = Sequence[BFloat16[Array, "..."]]
+"""A matrix as a sum of bfloat16 matrices, largest first. Each holds eight more bits of it."""
+
+SMALLEST_SIDE = 16  # of a product on the tensor cores
+
+
+def launch(
+    body: Callable[..., None],
+    outputs: Any,
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    warps: int,
+    stages: int,
+    interpret: bool,
+    aliases: dict[int, int] | None = None,
+) -> Callable[..., Any]:
+    """Every program of `grid` gets each array whole."""
+    return pl.pallas_call(
+        body,
+        outputs,
+        name=name,
+        grid=grid,
+        input_output_aliases=aliases or {},
+        interpret=interpret,
+        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
+    )
+
+
+def side_for(length: int) -> int:
+    """The smallest side of a tile that holds `length`."""
+    return max(SMALLEST_SIDE, pl.next_power_of_2(length))
+
+
+def as_matrix(array: Array) -> Array:
+    """Lays heads side by side, which moves nothing in memory."""
+    return array.reshape(array.shape[0], -1)
+
+
+class Span(NamedTuple):
+    """One side of a tile. Memory is touched only where `valid` holds; None means everywhere."""
+
+    start: Array | int
+    size: int
+    valid: Bool[Array, " size"] | None = None
+
+
+def leading(start: Array | int, size: int, count: Array | int) -> Span:
+    """A span whose first `count` places are valid."""
+    if isinstance(count, int) and count >= size:
+        return Span(start, size)
+    return Span(start, size, lax.iota(jnp.int32, size) < count)
+
+
+def load(ref: Ref, *index: Span | Array | int) -> Array:
+    """Places that are not valid read as zeros."""
+    slices, mask = _access(index)
+    return ref[slices] if mask is None else plt.load(ref.at[slices], mask=mask, other=0)
+
+
+def store(ref: Ref, *index: Span | Array | int, value: Array) -> None:
+    slices, mask = _access(index)
+    if mask is None:
+        ref[slices] = value.astype(ref.dtype)
+    else:
+        plt.store(ref.at[slices], value.astype(ref.dtype), mask=mask)
+
+
+def _access(index: Sequence[Span | Array | int]) -> tuple[tuple[Any, ...], Array | None]:
+    spans = [part for part in index if isinstance(part, Span)]
+    mask = None
+    for axis, span in enumerate(spans):
+        if span.valid is not None:
+            valid = lax.broadcast_in_dim(span.valid, [span.size for span in spans], [axis])
+            mask = valid if mask is None else mask & valid
+    return tuple(pl.ds(part.start, part.size) if isinstance(part, Span) else part for part in index), mask
+
+
+def stride(lane: Array, lanes: int, first: Array | int, end: Array, work: Callable[[Array], None]) -> None:
+    """This lane's share of the items `first <= i < end`, so that a fixed grid serves any number of them."""
+    steps = lax.div(end - first - lane + (lanes - 1), jnp.int32(lanes))
+    lax.fori_loop(jnp.int32(0), steps, lambda step, _: work(first + lane + step * lanes), None)
+
+
+def split(matrix: Float[Array, "..."], count: int) -> Terms:
+    """At most `count` terms; one is enough for a matrix that is bfloat16 already."""
+    if matrix.dtype == jnp.bfloat16:
+        return [matrix]
+    terms, rest = [], matrix.astype(jnp.float32)
+    for _ in range(count - 1):
+        # Rounded on the bits, because a compiler may drop a cast to bfloat16 and back.
+        bits = (lax.bitcast_convert_type(rest, jnp.int32) + 0x8000) & -0x10000
+        rounded = lax.bitcast_convert_type(bits, jnp.float32)
+        terms.append(rounded.astype(jnp.bfloat16))
+        rest -= rounded
+    return [*terms, rest.astype(jnp.bfloat16)]
+
+
+def product(left: Terms, right: Terms, *, contract: tuple[int, int] = (1, 0)) -> Float32[Array, "rows columns"]:
+    """As accurate as the operand with more terms, and summed in float32, smallest parts first.
+
+    Left to itself, a float32 product is TF32 on a GPU but exact in interpret mode, so that no test could see its
+    error. Products of bfloat16 terms run on the tensor cores, and lose the same bits in both.
+    """
+    axes = (((contract[0],), (contract[1],)), ((), ()))
+    pairs = [(i, j) for i in range(len(left)) for j in range(len(right)) if i + j < max(len(left), len(right))]
+    parts = (
+        lax.dot_general(left[i], right[j], axes, lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+        for i, j in sorted(pairs, key=sum, reverse=True)
+    )
+    return sum(parts, start=next(parts))
