@@ -1,0 +1,126 @@
+"""The bodies of the HTTP API, as types. Requests are checked by `omnijax.protocol`, which names the field at fault."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+Content = str | dict[str, Any] | list[Any]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Location = Annotated[list[str | int], Meta(description='The way to the field at fault, from "body" down.')]
+
+
+class ChoiceQuestion(Struct, tag="choice"):
+    """Which one of these? Each label has a description, or null if it speaks for itself."""
+
+    criteria: Annotated[dict[str, Content | None], Meta(min_length=1)]
+    instructions: Content | None = None
+
+
+class Outcomes(Struct, forbid_unknown_fields=True):
+    true: Content | None = None
+    false: Content | None = None
+
+
+class NoulQuestion(Struct, tag="noul"):
+    """Yes or no? It needs instructions, or a described outcome."""
+
+    instructions: Content | None = None
+    criteria: Outcomes | None = None
+
+
+class ScoreQuestion(Struct, tag="score"):
+    """How much? The levels go from lowest to highest."""
+
+    criteria: Annotated[list[Content], Meta(min_length=1)]
+    instructions: Content | None = None
+
+
+class Asset(Struct):
+    """An image as base64, or the name of the multipart part that holds it. The bytes decide its format."""
+
+    type: Literal["image"] = "image"
+    format: str | None = None
+    data_base64: str | None = None
+    part: str | None = None
+
+
+class SystemOneRequest(Struct, kw_only=True):
+    """A family's own fields may stand beside these."""
+
+    state: Annotated[Content, Meta(description="What every question is about.")]
+    questions: Annotated[dict[str, ChoiceQuestion | NoulQuestion | ScoreQuestion], Meta(min_length=1)]
+    model: Annotated[str | None, Meta(description="A name from /v1/models.", examples=["jev-latest"])] = None
+    images: Annotated[list[str] | None, Meta(description="Data URLs or bare base64.")] = None
+    assets: Annotated[dict[str, Asset] | None, Meta(description="Each key stands for its image in the text.")] = None
+
+
+class ChoiceAnswer(Struct, tag="choice"):
+    choice: Annotated[str | None, Meta(description="The most probable label. Null only with allow_none.")]
+    confidence: Probability
+    probabilities: dict[str, Probability]
+
+
+class NoulAnswer(Struct, tag="noul"):
+    noul: Annotated[Probability, Meta(description="The probability of yes.")]
+
+
+class ScoreAnswer(Struct, tag="score"):
+    score: Annotated[float, Meta(description="The expected level, counted from 0.")]
+    confidence: Probability
+    legend: dict[str, Content]
+    probabilities: dict[str, Probability]
+
+
+class Usage(Struct):
+    input_tokens: Annotated[int, Meta(description="As the family's own server counts them.")]
+    output_tokens: int
+    computed_tokens: Annotated[int, Meta(description="The tokens that went through the model for this request.")]
+
+
+class SystemOneResponse(Struct):
+    model: str
+    answers: dict[str, ChoiceAnswer | NoulAnswer | ScoreAnswer]
+    usage: Usage
+
+
+class ModelEntry(Struct):
+    name: str
+    description: str
+    release_date: Annotated[str, Meta(pattern=r"^\d{4}-\d{2}-\d{2}$")]
+
+
+class OpenAIModelEntry(Struct):
+    id: str
+    object: Literal["model"] = "model"
+
+
+class ModelList(Struct):
+    """The loaded model, then its aliases. `data` repeats the names for clients that expect OpenAI's list."""
+
+    models: list[ModelEntry]
+    data: list[OpenAIModelEntry]
+    object: Literal["list"] = "list"
+
+
+class Status(Struct):
+    status: Literal["ok", "loading", "warming", "ready", "draining", "stopped", "dead"]
+
+
+class FieldFault(Struct):
+    loc: Location
+    msg: str
+    type: str
+
+
+class ValidationFailure(Struct):
+    detail: list[FieldFault]
+
+
+class Fault(Struct):
+    error_type: str
+    message: str
+    loc: Location | UnsetType = UNSET
+
+
+class Failure(Struct):
+    detail: Fault
