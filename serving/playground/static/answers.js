@@ -1,0 +1,63 @@
+// Draws a response: its figures, and a bar for each option.
+import { byId, element } from "./dom.js";
+
+const percent = (p) => `${(100 * p).toFixed(1)}%`;
+const count = (n) => n.toLocaleString("en");
+const EXTRAS = { confidence: "confidence", abstain: "abstain", none_probability: "none of these" };
+
+export function clearAnswers() {
+  byId("figures").hidden = true;
+  byId("answers").replaceChildren();
+}
+
+export function showAnswers(questions, { answers, usage }, milliseconds) {
+  const saved = Math.max(0, usage.input_tokens - usage.computed_tokens);
+  const figures = {
+    Latency: milliseconds < 1000 ? `${Math.round(milliseconds)} ms` : `${(milliseconds / 1000).toFixed(2)} s`,
+    "Tokens asked": count(usage.input_tokens),
+    Computed: count(usage.computed_tokens),
+    "Saved by sharing": `${count(saved)} (${Math.round((100 * saved) / (usage.input_tokens || 1))}%)`,
+  };
+  const figure = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  byId("figures").replaceChildren(...Object.entries(figures).map(figure));
+  byId("figures").hidden = false;
+  byId("answers").replaceChildren(...[...questions].map(([name, asked]) => drawAnswer(name, asked, answers[name])));
+}
+
+function drawAnswer(name, asked, answer) {
+  const { verdict, options } = summarise(asked.get("criteria"), answer);
+  const extras = Object.entries(EXTRAS).filter(([field]) => typeof answer[field] === "number");
+  const best = Math.max(...options.map(([, p]) => p));
+  const title = element(
+    "div",
+    { className: "line" },
+    element("h3", {}, name),
+    element("span", { className: "hint" }, extras.map(([field, label]) => `${label} ${answer[field].toFixed(2)}`).join(", ")),
+    element("span", { className: "verdict" }, verdict),
+  );
+  return element("article", { className: "answer" }, title, ...options.map(([label, p]) => drawOption(label, p, p === best)));
+}
+
+function summarise(criteria, answer) {
+  if (answer.type === "noul") {
+    return { verdict: answer.noul >= 0.5 ? "yes" : "no", options: [["yes", answer.noul], ["no", 1 - answer.noul]] };
+  }
+  if (answer.type === "choice") {
+    const options = [...criteria.keys()].map((label) => [label, answer.probabilities[label]]);
+    return { verdict: answer.choice ?? "none of these", options };
+  }
+  const options = criteria.map((text, level) => [`${level} · ${text}`, answer.probabilities[level]]);
+  return { verdict: `${answer.score.toFixed(2)} of ${criteria.length - 1}`, options };
+}
+
+function drawOption(label, p, isBest) {
+  const bar = element("div", { className: "bar" });
+  bar.style.width = percent(p);
+  return element(
+    "div",
+    { className: isBest ? "option best" : "option" },
+    element("span", { className: "label" }, label),
+    element("div", { className: "track" }, bar),
+    element("span", { className: "share" }, percent(p)),
+  );
+}
