@@ -1,0 +1,36 @@
+"""A JAX engine for System One decision models: typed questions in, probabilities out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from omnijax.errors import CheckpointError, InferenceError, OmnijaxError, RequestError, TooManyTokensError
+from omnijax.limits import Limits
+
+if TYPE_CHECKING:
+    from omnijax.answers import Response
+    from omnijax.api import Model, load
+
+__all__ = [
+    "CheckpointError",
+    "InferenceError",
+    "Limits",
+    "Model",
+    "OmnijaxError",
+    "RequestError",
+    "Response",
+    "TooManyTokensError",
+    "load",
+]
+
+# Imported on first use: jax takes seconds, and `omnijax --help` does not need it.
+_HOMES = {"Model": "omnijax.api", "load": "omnijax.api", "Response": "omnijax.answers"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'omnijax' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

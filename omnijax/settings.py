@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from omnijax.limits import Limits
 from pallas_kernels import Kernels
@@ -28,3 +28,11 @@ class Settings:
     """How a chat model's answer is read."""
     kernels: Kernels = "auto"
     limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        for name, kind in (("dtype", Dtype), ("readout", Readout), ("kernels", Kernels)):
+            value, choices = getattr(self, name), get_args(kind)
+            if value not in choices and (name, value) != ("readout", None):
+                raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}")
+        if self.cache_mb < 0:
+            raise ValueError(f"cache_mb is {self.cache_mb}; it must be 0 or more")

@@ -1,5 +1,7 @@
 """Gated grouped-query attention over a pack and the stored pages that it lists."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
-from omnijax.model.layers import Linear, Numerics, RMSNorm, rotate
+from omnijax.model.layers import Linear, Numerics, RMSNorm, linewise, rotate
 from omnijax.model.pack import NOTHING, Pack, Store
 from pallas_kernels import Pages, masked_attention
 from pallas_kernels.tables import PAGE_SIZE
@@ -30,16 +32,8 @@ class Attention(nnx.Module):
         self, x: Float[Array, "tokens width"], pack: Pack, store: Store, ordinal: Int[Array, ""], numerics: Numerics
     ) -> tuple[Float[Array, "tokens width"], Store]:
         """`ordinal` counts the attention layers below this one."""
-        config, tokens = self.config, len(x)
-        projected = self.q_proj(x, numerics).reshape(tokens, config.heads, -1)
-        query, gate = projected[..., : config.head_size], projected[..., config.head_size :]
-        key = self.k_proj(x, numerics).reshape(tokens, config.kv_heads, -1)
-        value = self.v_proj(x, numerics).reshape(key.shape).astype(numerics.dtype)
-        if config.query_key_norm:
-            query, key = self.q_norm(query), self.k_norm(key)
-        turn = jnp.asarray(pack.turn)
-        query, key = rotate(query, turn).astype(numerics.dtype), rotate(key, turn).astype(numerics.dtype)
-
+        config = self.config
+        query, key, value, gate = linewise(partial(self._project, numerics=numerics), numerics, x, pack.turn)
         pages = None
         if len(store.keys):
             # Written before they are read, so that no older version of a pool has to stay alive.
@@ -52,12 +46,26 @@ class Attention(nnx.Module):
             table = pack.pages._replace(page=pack.pages.page * config.attention_layers + ordinal)
             pages = Pages(store.keys, store.values, table)
         mixed = masked_attention(query, key, value, pack.ranges, pages, exact=numerics.exact, kernels=numerics.kernels)
-        if config.output_gate:
+        return linewise(partial(self._output, numerics=numerics), numerics, mixed, gate), store
+
+    def _project(self, x: Array, turn: Array, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
+        config = self.config
+        projected = self.q_proj(x, numerics).reshape(len(x), config.heads, -1)
+        query, gate = projected[..., : config.head_size], projected[..., config.head_size :]
+        key = self.k_proj(x, numerics).reshape(len(x), config.kv_heads, -1)
+        value = self.v_proj(x, numerics).reshape(key.shape)
+        if config.query_key_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key, value = (part.astype(numerics.dtype) for part in (rotate(query, turn), rotate(key, turn), value))
+        return query, key, value, gate
+
+    def _output(self, mixed: Array, gate: Array, numerics: Numerics) -> Array:
+        if self.config.output_gate:
             mixed = mixed * jax.nn.sigmoid(gate)
-        return self.o_proj(mixed.reshape(tokens, -1), numerics), store
+        return self.o_proj(mixed.reshape(len(mixed), -1), numerics)
 
 
-def rotary_turn(config: DecoderConfig, positions: Int[np.ndarray, "tokens 3"]) -> Float[np.ndarray, "2 tokens pairs"]:
+def rotary_turn(config: DecoderConfig, positions: Int[np.ndarray, "tokens 3"]) -> Float[np.ndarray, "tokens 2 pairs"]:
     """From positions in time, height and width. Made once a pack on the host, where no fusion repeats it per head."""
     pair = np.arange(config.rotary_size // 2)
     axis = np.zeros_like(pair)
@@ -67,5 +75,5 @@ def rotary_turn(config: DecoderConfig, positions: Int[np.ndarray, "tokens 3"]) -
     return turn_by(positions[:, axis].astype(np.float32) * frequencies)
 
 
-def turn_by(angles: Float[np.ndarray, "tokens pairs"]) -> Float[np.ndarray, "2 tokens pairs"]:
-    return np.stack([np.cos(angles), np.sin(angles)])
+def turn_by(angles: Float[np.ndarray, "tokens pairs"]) -> Float[np.ndarray, "tokens 2 pairs"]:
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)

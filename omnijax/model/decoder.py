@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from omnijax.model.attention import Attention
 from omnijax.model.config import DecoderConfig, LayerType
 from omnijax.model.delta_net import GatedDeltaNet
-from omnijax.model.layers import GatedMLP, Numerics, RMSNorm, Table
+from omnijax.model.layers import GatedMLP, Numerics, RMSNorm, Table, linewise
 from omnijax.model.pack import Pack, Store
 
 
@@ -32,7 +32,7 @@ class DecoderLayer(nnx.Module):
         """`ordinal` counts the layers of this type below this one."""
         mixer = self.self_attn if self.layer_type == "full_attention" else self.linear_attn
         with jax.named_scope(self.layer_type):
-            mixed, store = mixer(self.input_layernorm(x), pack, store, ordinal, numerics)
+            mixed, store = mixer(linewise(self.input_layernorm, numerics, x), pack, store, ordinal, numerics)
         return x + mixed, store
 
     def feed_forward(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:

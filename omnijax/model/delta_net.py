@@ -1,6 +1,7 @@
 """Gated DeltaNet: a short convolution, then the gated delta rule, both along each token's ancestors."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
-from omnijax.model.layers import Linear, Numerics, RMSNorm
+from omnijax.model.layers import Linear, Numerics, RMSNorm, linewise
 from omnijax.model.pack import NOTHING, SCRATCH_SLOTS, Pack, Store
 from pallas_kernels import gated_delta_rule
 from pallas_kernels.tables import Table
@@ -28,18 +29,29 @@ class ShortConv(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "tokens channels"],
+        history: Int[Table, "lines reach"],
+        own: Float[Array, "lines channels"],
+        tails: Float[Array, "layer_tails reach channels"],
+        ordinal: Int[Array, ""],
+    ) -> Float[Array, "lines channels"]:
+        """For the lines `own` of `x`, whose rows of `Pack.history` are `history`."""
+        taps = self.weight[...]
+        total = own * taps[-1]
+        for tap in range(len(taps) - 1):
+            total += self._earlier(x, tails, history[:, tap], ordinal) * taps[tap]
+        return jax.nn.silu(total)
+
+    def keep_tails(
+        self,
+        x: Float[Array, "tokens channels"],
         pack: Pack,
         tails: Float[Array, "layer_tails reach channels"],
         ordinal: Int[Array, ""],
-    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "layer_tails reach channels"]]:
-        if len(tails):
-            slots = jnp.where(pack.tail_slots == NOTHING, len(tails), pack.tail_slots * self.layers + ordinal)
-            tails = tails.at[slots].set(self._earlier(x, tails, pack.tail_history, ordinal), mode="drop")
-        taps = self.weight[...]
-        total = x * taps[-1]
-        for tap in range(len(taps) - 1):
-            total += self._earlier(x, tails, pack.history[:, tap], ordinal) * taps[tap]
-        return jax.nn.silu(total), tails
+    ) -> Float[Array, "layer_tails reach channels"]:
+        if not len(tails):
+            return tails
+        slots = jnp.where(pack.tail_slots == NOTHING, len(tails), pack.tail_slots * self.layers + ordinal)
+        return tails.at[slots].set(self._earlier(x, tails, pack.tail_history, ordinal), mode="drop")
 
     def _earlier(
         self, x: Array, tails: Array, history: Int[Table, "*batch"], ordinal: Array
@@ -75,15 +87,14 @@ class GatedDeltaNet(nnx.Module):
         self, x: Float[Array, "tokens width"], pack: Pack, store: Store, ordinal: Int[Array, ""], numerics: Numerics
     ) -> tuple[Float[Array, "tokens width"], Store]:
         """`ordinal` counts the delta layers below this one."""
-        shape, tokens = self.shape, len(x)
-        mixed, tails = self.conv1d(self.in_proj_qkv(x, numerics), pack, store.tails, ordinal)
-        key_width = shape.key_heads * shape.key_size
-        query, key, value = jnp.split(mixed, [key_width, 2 * key_width], axis=1)
-        query = _unit(query.reshape(tokens, shape.key_heads, -1)) * shape.key_size**-0.5
-        key = _unit(key.reshape(query.shape))
-        value = value.reshape(tokens, shape.value_heads, -1)
-        beta = jax.nn.sigmoid(self.in_proj_b(x, numerics))
-        log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x, numerics) + self.dt_bias[...])
+        projected, log_decay, beta = linewise(partial(self._project, numerics=numerics), numerics, x)
+        tails = self.conv1d.keep_tails(projected, pack, store.tails, ordinal)
+
+        def convolve(history: Array, own: Array) -> list[Array]:
+            heads = self._into_heads(self.conv1d(projected, history, own, tails, ordinal))
+            return [part.astype(numerics.dtype) for part in heads]
+
+        query, key, value = linewise(convolve, numerics, pack.history, projected)
 
         def own(slots: Table) -> Array:
             stored = SCRATCH_SLOTS + (slots - SCRATCH_SLOTS) * self.layers + ordinal
@@ -91,12 +102,26 @@ class GatedDeltaNet(nnx.Module):
 
         chunks = pack.chunks
         chunks = replace(chunks, chunk_target=own(chunks.chunk_target), segment_source=own(chunks.segment_source))
-        query, key, value = (part.astype(numerics.dtype) for part in (query, key, value))
         output, states = gated_delta_rule(
             query, key, value, log_decay, beta, chunks, store.states, kernels=numerics.kernels
         )
-        gated = self.norm(output).reshape(tokens, -1) * jax.nn.silu(self.in_proj_z(x, numerics))
-        return self.out_proj(gated, numerics), store._replace(states=states, tails=tails)
+        output = linewise(partial(self._output, numerics=numerics), numerics, output, x)
+        return output, store._replace(states=states, tails=tails)
+
+    def _project(self, x: Array, numerics: Numerics) -> tuple[Array, Array, Array]:
+        log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x, numerics) + self.dt_bias[...])
+        return self.in_proj_qkv(x, numerics), log_decay, jax.nn.sigmoid(self.in_proj_b(x, numerics))
+
+    def _into_heads(self, mixed: Float[Array, "lines channels"]) -> tuple[Array, Array, Array]:
+        shape = self.shape
+        key_width = shape.key_heads * shape.key_size
+        query, key, value = jnp.split(mixed, [key_width, 2 * key_width], axis=1)
+        query, key = (_unit(part.reshape(len(mixed), shape.key_heads, -1)) for part in (query, key))
+        return query * shape.key_size**-0.5, key, value.reshape(len(mixed), shape.value_heads, -1)
+
+    def _output(self, output: Array, x: Array, numerics: Numerics) -> Array:
+        gated = self.norm(output).reshape(len(x), -1) * jax.nn.silu(self.in_proj_z(x, numerics))
+        return self.out_proj(gated, numerics)
 
 
 def _unit(x: Float[Array, "tokens heads size"]) -> Float[Array, "tokens heads size"]:

@@ -1,7 +1,8 @@
 """Linear maps, norms and the MLP. Attribute names are those of the published checkpoints."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -40,15 +41,21 @@ def product(
     dtype = jnp.promote_types(weight.dtype, numerics.dtype)
     x, weight = x.astype(dtype), weight.astype(dtype)
     precision = numerics.precision if dtype == jnp.float32 else None
+    return jnp.dot(x, weight, precision=precision, preferred_element_type=jnp.float32)
 
-    def multiply(lines: Array) -> Array:
-        return jnp.dot(lines, weight, precision=precision, preferred_element_type=jnp.float32)
 
+def linewise(function: Callable[..., Any], numerics: Numerics, *arrays: Any) -> Any:
+    """Apply a function that treats each line apart. In exact mode it sees them in tiles of one size.
+
+    Compilers choose algorithms and fusions by shape, so a line's bits are only repeatable within one shape.
+    """
     if not numerics.exact:
-        return multiply(x)
-    # Devices pick their algorithm by shape, so a line's result is only repeatable within one shape.
-    tiles = jnp.pad(x, ((0, -len(x) % EXACT_TILE), (0, 0))).reshape(-1, EXACT_TILE, x.shape[1])
-    return lax.map(multiply, tiles).reshape(-1, weight.shape[1])[: len(x)]
+        return function(*arrays)
+    lines = len(arrays[0])
+    assert lines > EXACT_TILE, "a loop of one step is unrolled, and fused with what is around it"
+    tiles = [jnp.reshape(array, (lines // EXACT_TILE, EXACT_TILE, *array.shape[1:])) for array in arrays]
+    results = lax.map(lambda tile: function(*tile), tiles)
+    return jax.tree.map(lambda result: result.reshape(lines, *result.shape[2:]), results)
 
 
 def random_weight(shape: tuple[int, ...], dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:
@@ -131,10 +138,10 @@ class GatedMLP(nnx.Module):
 
 
 def rotate(
-    x: Float[Array, "tokens heads size"], turn: Float[Array, "2 tokens pairs"]
+    x: Float[Array, "tokens heads size"], turn: Float[Array, "tokens 2 pairs"]
 ) -> Float[Array, "tokens heads size"]:
     """Rotary embedding of the leading channels, `i` paired with `i + pairs`, given the angles' cosines and sines."""
-    cos, sin = turn[:, :, None]
+    cos, sin = turn[:, :1], turn[:, 1:]
     pairs = turn.shape[-1]
     low, high, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)

@@ -24,7 +24,7 @@ class Patches(NamedTuple):
     corners: Int[tables.Table, "patches 4"]
     """The lines of the position table around each patch."""
     shares: Float[tables.Table, "patches 4"]
-    turn: Float[tables.Table, "2 patches pairs"]
+    turn: Float[tables.Table, "patches 2 pairs"]
     ranges: KeyRanges
 
 

@@ -1,0 +1,39 @@
+"""Compiled programs: kept on disk from one run to the next, and counted."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import jax
+
+COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+def use_compilation_cache() -> None:
+    """Under the user's cache folder, unless jax has been given a folder of its own."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "omnijax" / "compiled"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # no home, or a read-only one: every start compiles
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+class CompilationCounter:
+    """Programs that this process has compiled or read from the cache."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        jax.monitoring.register_event_duration_secs_listener(self._hear)
+
+    def _hear(self, event: str, duration_secs: float, **_: str | int) -> None:
+        self.count += event == COMPILE_EVENT
+
+
+@cache
+def compilations() -> CompilationCounter:
+    return CompilationCounter()

@@ -1,0 +1,33 @@
+"""One request on its way to a response."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from omnijax.answers import Response
+from omnijax.engine.jobs import Job
+from omnijax.families.family import Outcome, Round
+from omnijax.request import Request
+
+
+@dataclass(eq=False)
+class Decision:
+    request: Request
+    work: tuple[Round, Job] | None
+    """The round that is to run. None once it has ended."""
+    input_tokens: int = 0
+    computed_tokens: int = 0
+    outcome: Response | Exception | None = None
+
+    def result(self) -> Response:
+        """The response, or this request's own error."""
+        assert self.outcome is not None, "it has not ended"
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
+
+
+def softmax_outcomes(logits: Mapping[str, np.ndarray]) -> dict[str, Outcome]:
+    weights = {name: np.exp(values - values.max()) for name, values in logits.items()}
+    return {name: Outcome(values / values.sum()) for name, values in weights.items()}

@@ -1,0 +1,125 @@
+"""Which prefixes the store holds: room for a pack's new ones, and eviction of the least recently used."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from jaxtyping import Int
+
+from omnijax.engine.buckets import SPARE_PAGES
+from omnijax.engine.pool import NO_PREFIX, Pool, Prefix
+from omnijax.engine.tree import Forest, Node
+from pallas_kernels.tables import PAGE_SIZE
+
+
+@dataclass
+class Reservation:
+    """What one pack reads from the store and writes to it. Nothing is published before its result is known."""
+
+    sources: Collection[Node] = ()
+    prefixes: dict[Node, Prefix] = field(default_factory=dict)
+    """For each kept node, and for the nodes on the way to it, whose keys it needs."""
+    places: dict[Node, Int[np.ndarray, " tokens"]] = field(default_factory=dict)
+    kept: set[Node] = field(default_factory=set)
+
+
+class PrefixCache:
+    def __init__(self, pool: Pool, *, exact: bool) -> None:
+        self.pool = pool
+        self.forest = Forest(self._inherit)
+        self._exact = exact
+        self._by_age: OrderedDict[Node, None] = OrderedDict()
+
+    def reserve(self, reservation: Reservation, node: Node, *, preempt: bool = False) -> bool:
+        """Find room to keep `node`. With `preempt`, waiting rows may lose their prefixes, and compute them again."""
+        way = []
+        base = NO_PREFIX
+        for step in node.upwards():
+            if known := reservation.prefixes.get(step) or step.prefix:
+                base = known
+                break
+            way.append(step)
+        tokens = sum(map(len, way))
+        pages = sum(_pages(len(step)) for step in way) if self._exact else _pages(tokens - self.pool.open_places(base))
+        if len(base.pages) + pages > _pages(node.end) + SPARE_PAGES:
+            return False
+        # The pack may continue from further up, and still build on this prefix's pages.
+        safe = {*reservation.sources, *([way[-1].parent] if way else [])}
+        if not self._make_room(pages, safe, preempt):
+            return False
+        for step in reversed(way):
+            base, reservation.places[step] = self.pool.extend(base, len(step), append=not self._exact)
+            reservation.prefixes[step] = base
+        reservation.prefixes[node] = replace(base, slot=self.pool.take_slot())
+        reservation.kept.add(node)
+        return True
+
+    def publish(self, reservation: Reservation) -> None:
+        for node, prefix in reversed(reservation.prefixes.items()):
+            if node in reservation.kept or not self.pool.slots:
+                node.prefix = prefix
+                self._by_age[node] = None
+                if not self.pool.slots and node.parent:
+                    node.parent.lasting |= node.lasting
+            else:
+                self.pool.release(prefix)
+        for source in reservation.sources:
+            self.touch(source)
+
+    def cancel(self, reservation: Reservation) -> None:
+        for prefix in reservation.prefixes.values():
+            self.pool.release(prefix)
+
+    def touch(self, node: Node) -> None:
+        """A prefix is used whenever a longer one is."""
+        for step in node.upwards():
+            if step.prefix:
+                self._by_age.move_to_end(step)
+
+    def drop_spent(self, nodes: Iterable[Node]) -> None:
+        """Forget those that were kept only to carry rows from one pack to the next, once no row needs them."""
+        for node in nodes:
+            if node.prefix and not node.lasting and not _in_use(node):
+                self.evict(node)
+
+    def trim(self) -> None:
+        if self.pool.used_bytes > self.pool.cache_bytes:
+            for node in list(self._by_age):
+                if self.pool.used_bytes > self.pool.cache_bytes and not _in_use(node):
+                    self.evict(node)
+
+    def clear(self) -> None:
+        for node in list(self._by_age):
+            self.evict(node)
+
+    def evict(self, node: Node) -> None:
+        assert node.prefix
+        self.pool.release(node.prefix)
+        node.prefix = None
+        del self._by_age[node]
+        self.forest.prune(node)
+
+    def _make_room(self, pages: int, safe: Collection[Node | None], preempt: bool) -> bool:
+        for even_in_use in (False, True)[: 1 + preempt]:
+            for node in [] if self.pool.has_room(pages) else list(self._by_age):
+                if node not in safe and (even_in_use or not _in_use(node)):
+                    self.evict(node)
+                    if self.pool.has_room(pages):
+                        break
+        return self.pool.has_room(pages)
+
+    def _inherit(self, upper: Node, lower: Node) -> None:
+        """Without delta layers, the start of a stored prefix is one too."""
+        if lower.prefix and not self.pool.slots:
+            upper.prefix = self.pool.hold(lower.prefix.shortened(upper.end))
+            upper.lasting = lower.lasting
+            self._by_age[upper] = None
+
+
+def _in_use(node: Node) -> bool:
+    return any(child.awaited() for child in node.children.values())
+
+
+def _pages(tokens: int) -> int:
+    return max(0, -(-tokens // PAGE_SIZE))

@@ -1,0 +1,40 @@
+"""Output logits for chosen tokens, and log-probabilities without a tokens × vocabulary array."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from omnijax.model.layers import Numerics
+
+VOCABULARY_BLOCK = 2048
+
+
+@jax.jit
+def picked_logits(
+    table: Float[Array, "vocabulary width"], hidden: Float[Array, "lines width"], tokens: Int[Array, " lines"]
+) -> Float[Array, " lines"]:
+    return jnp.sum(hidden * jnp.take(table, tokens, axis=0, mode="clip").astype(jnp.float32), axis=-1)
+
+
+@partial(jax.jit, static_argnames="numerics")
+def log_normalisers(
+    table: Float[Array, "vocabulary width"], hidden: Float[Array, "lines width"], numerics: Numerics
+) -> Float[Array, " lines"]:
+    """What turns a line's logits into log-probabilities when subtracted."""
+    size = min(VOCABULARY_BLOCK, len(table))
+    dtype = jnp.promote_types(table.dtype, numerics.dtype)
+    precision = numerics.precision if dtype == jnp.float32 else None
+    columns = hidden.T.astype(dtype)
+
+    @jax.checkpoint
+    def over_block(start: Array) -> Array:
+        # The last block is moved back to fit, and ignores what the one before it has counted.
+        moved = jnp.minimum(start, len(table) - size)
+        block = lax.dynamic_slice_in_dim(table, moved, size).astype(dtype)
+        logits = jnp.dot(block, columns, precision=precision, preferred_element_type=jnp.float32)
+        return jax.nn.logsumexp(jnp.where((moved + jnp.arange(size) >= start)[:, None], logits, -jnp.inf), axis=0)
+
+    return jax.nn.logsumexp(lax.map(over_block, jnp.arange(0, len(table), size)), axis=0)

@@ -1,0 +1,49 @@
+"""Rows as one pack that starts from nothing, for `prefill`: in training, and in research."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Int
+
+from omnijax.engine.buckets import Buckets
+from omnijax.engine.cache import Reservation
+from omnijax.engine.jobs import Job, Task
+from omnijax.engine.layout import Arrangement, Layout, lay_out
+from omnijax.engine.rows import Row
+from omnijax.engine.tree import Forest, Node
+from omnijax.model.config import DecoderConfig
+
+
+@dataclass(frozen=True)
+class WholePack:
+    layout: Layout
+    read_lines: list[Int[np.ndarray, " _"]]
+    """For each row, where its `reads` are in what `prefill` returns."""
+    pick_lines: list[Int[np.ndarray, " _"]]
+    """The same for the positions of its `picks`."""
+
+
+def pack_whole(rows: Sequence[Row], config: DecoderConfig, buckets: Buckets, *, share: bool = True) -> WholePack | None:
+    """None if the tree breaks a pack's caps: too deep, or too many short branches for the largest usual bucket."""
+    forest = Forest()
+    job = Job(rows, tenant="", width=config.width, cut_step=buckets.cut_step)
+    for task in job.tasks:
+        forest.insert(None if share else task, task)
+    paths = {task: forest.path(task) for task in job.tasks}
+    chosen: dict[Node, Task] = {node: task for task, path in paths.items() for node in path}
+    arrangement = Arrangement(chosen, Reservation(), config, replace(buckets, row_tokens=0))
+    if (bucket := arrangement.smallest_bucket()) is None:
+        return None
+    layout = lay_out(arrangement, bucket)
+
+    def lines(task: Task, positions: np.ndarray) -> np.ndarray:
+        result = np.zeros(len(positions), np.int32)
+        for node in paths[task]:
+            inside = (node.start <= positions) & (positions < node.end)
+            result[inside] = layout.read_lines(node, positions[inside])
+        return result
+
+    return WholePack(
+        layout, [lines(task, task.read_at) for task in paths], [lines(task, task.pick_at) for task in paths]
+    )

@@ -1,0 +1,195 @@
+"""A loaded model at work: requests become rows, rows run in packs, and reads become responses."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from omnijax.answers import Response, build_response
+from omnijax.compilation import compilations, use_compilation_cache
+from omnijax.decision import Decision, softmax_outcomes
+from omnijax.engine.buckets import Buckets
+from omnijax.engine.device import NOT_FINITE
+from omnijax.engine.engine import Engine
+from omnijax.engine.jobs import Job
+from omnijax.engine.programs import Flat
+from omnijax.engine.tiles import in_tiles
+from omnijax.engine.warm_up import compile_up_to
+from omnijax.errors import InferenceError, OmnijaxError, TooManyTokensError
+from omnijax.families import LoadedModel, load_model
+from omnijax.families.family import Round
+from omnijax.hardware import Hardware
+from omnijax.limits import Limits
+from omnijax.protocol import parse_request
+from omnijax.request import Request
+from omnijax.settings import Settings
+
+HEAD_TILE = 64
+COUNTERS = ("packs", "computed_tokens", "padding_tokens", "cache_hits", "cached_tokens")
+WARM_UP_QUESTIONS = {
+    "choice": {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "delivery": None}},
+    "noul": {"type": "noul", "instructions": "Is it late?"},
+    "score": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "high"]},
+}
+
+
+class Runner:
+    """`prepare` may be called from any thread; everything else belongs to one."""
+
+    def __init__(self, loaded: LoadedModel, settings: Settings, hardware: Hardware) -> None:
+        self.loaded, self.settings, self.numerics = loaded, settings, hardware.numerics
+        self.name, self.description, self.release_date = loaded.name, loaded.description, loaded.release_date
+        self.limits = settings.limits
+        self._family = loaded.family
+        row_tokens = min(self._family.row_tokens, self.limits.row_tokens)
+        buckets = Buckets.for_platform(hardware.platform, row_tokens=row_tokens, exact=settings.exact)
+        self.engine = Engine(
+            loaded.decoders,
+            loaded.towers,
+            self.numerics,
+            buckets,
+            reuse=settings.reuse,
+            cache_bytes=settings.cache_mb * 2**20,
+        )
+        self._run_head = partial(in_tiles, partial(_call_head, Flat.of(self._family.head)), size=HEAD_TILE)
+        self._running: dict[Job, Decision] = {}
+        self._compilations = compilations()
+
+    @classmethod
+    def open(cls, settings: Settings) -> "Runner":
+        use_compilation_cache()
+        hardware = Hardware.find(settings)
+        return cls(load_model(settings, hardware.weight_dtype), settings, hardware)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def prepare(self, body: object, *, attachments: Mapping[str, bytes] | None = None, tenant: str = "") -> Decision:
+        """Check and tokenise a request. Requests of different tenants share nothing."""
+        names = (self.name, *self.loaded.aliases)
+        request = parse_request(body, self._family.dialect, self.limits, model_names=names, attachments=attachments)
+        work = self._work(self._family.encode(request), tenant)
+        return Decision(replace(request, images=()), work)
+
+    def add(self, decision: Decision) -> None:
+        assert decision.work
+        job = decision.work[1]
+        self._running[job] = decision
+        self.engine.add(job)
+
+    def drop(self, decision: Decision) -> None:
+        if decision.work and self._running.pop(decision.work[1], None):
+            self.engine.drop(decision.work[1])
+            self.engine.trim()
+
+    def step(self) -> list[Decision]:
+        """Run one pack, and return the decisions that ended."""
+        decisions = [self._running.pop(job) for job in self.engine.step()]
+        for decision in decisions:
+            try:
+                self._end_round(decision)
+            except Exception as error:  # whatever it is, it is this request's alone
+                decision.work, decision.outcome = None, error
+        self.engine.trim()
+        return [decision for decision in decisions if decision.outcome is not None]
+
+    def stream(self, bodies: Iterable[object]) -> Generator[Response | OmnijaxError, None, None]:
+        """Each request's response or error, in order. It reads only as far ahead as it takes to fill the packs."""
+        window: deque[Decision] = deque()
+        source, budget = iter(bodies), self.engine.buckets.budget
+        ending: Exception | None = None
+        try:
+            while window or not ending:
+                while not ending and self.engine.waiting_tokens < 2 * budget and len(window) < budget:
+                    try:
+                        window.append(self._start(next(source)))
+                    except Exception as error:  # the end, or a fault; the requests before it still get their answers
+                        ending = error
+                self.step()
+                while window and window[0].outcome is not None:
+                    decision = window.popleft()
+                    yield decision.outcome if isinstance(decision.outcome, OmnijaxError) else decision.result()
+        finally:
+            for decision in window:
+                self.drop(decision)
+        if not isinstance(ending, StopIteration):
+            raise ending
+
+    def warm_up(self, tokens: int | None = None) -> int:
+        """Compile for packs and pictures of up to `tokens`, and answer a request that shares. Returns the range."""
+        warmed = compile_up_to(self.engine, tokens or self.engine.buckets.budget)
+        questions = {name: WARM_UP_QUESTIONS[name] for name in self._family.dialect.question_types}
+        body = {"state": "The parcel has not come.", "questions": questions}
+        request = parse_request(body, self._family.dialect, Limits())
+        round_ = self._family.encode(request)
+        if max(len(row.tokens) for row in round_.rows) <= self.engine.buckets.row_tokens:
+            decision = Decision(request, (round_, self.engine.job(round_.rows)))
+            self.add(decision)
+            while decision.outcome is None:
+                self.step()
+            decision.result()
+        self.engine.forget()
+        return warmed
+
+    def counters(self) -> dict[str, int]:
+        counts = {name: self.engine.counts[name] for name in COUNTERS}
+        return counts | {"cache_bytes": self.engine.cache_bytes, "compilations": self._compilations.count}
+
+    def _start(self, body: object) -> Decision:
+        try:
+            decision = self.prepare(body)
+        except OmnijaxError as error:
+            return Decision(Request(None, ()), None, outcome=error)
+        self.add(decision)
+        return decision
+
+    def _work(self, round_: Round, tenant: str) -> tuple[Round, Job]:
+        lengths = [len(row.tokens) for row in round_.rows]
+        if max(lengths) > self._family.row_tokens:
+            reason = f"more than the {self._family.row_tokens:,} that this model takes"
+            raise TooManyTokensError(f"the state and a question come to {max(lengths):,} tokens, {reason}", ("state",))
+        self._check_limit("row_tokens", max(lengths), "the state and a question come to", ("state",))
+        self._check_limit("asked_tokens", sum(lengths), "the request's rows come to", ("questions",))
+        job = self.engine.job(round_.rows, tenant)
+        self._check_limit(
+            "computed_tokens", job.distinct_tokens, "after sharing, the request still has", ("questions",)
+        )
+        return round_, job
+
+    def _check_limit(self, name: str, tokens: int, subject: str, path: tuple[str, ...]) -> None:
+        if tokens > getattr(self.limits, name):
+            raise TooManyTokensError(f"{subject} {tokens:,} tokens, more than {self.limits.describe(name)}", path)
+
+    def _end_round(self, decision: Decision) -> None:
+        assert decision.work
+        (round_, job), decision.work = decision.work, None
+        if job.error:
+            raise job.error
+        decision.input_tokens += round_.input_tokens
+        decision.computed_tokens += job.computed_tokens
+        logits = {name: np.asarray(x, np.float64) for name, x in round_.logits(job.reads, self._run_head).items()}
+        if any(np.isnan(values).any() for values in logits.values()):
+            raise InferenceError(NOT_FINITE)
+        outcomes = (round_.finish or softmax_outcomes)(logits)
+        if isinstance(outcomes, Round):
+            decision.work = self._work(outcomes, job.tenant)
+            self.add(decision)
+            return
+        decision.outcome = build_response(
+            decision.request,
+            {name: outcome.probabilities for name, outcome in outcomes.items()},
+            {name: outcome.extra for name, outcome in outcomes.items()},
+            model=self.name,
+            input_tokens=decision.input_tokens,
+            computed_tokens=decision.computed_tokens,
+        )
+
+
+@jax.jit
+def _call_head(head: Flat, *arrays: jax.Array) -> Any:
+    return head.modules()(*arrays)
