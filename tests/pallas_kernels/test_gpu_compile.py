@@ -1,0 +1,107 @@
+"""Compiling is the test of shared memory: XLA refuses a kernel that needs more than its target has.
+
+Run with `-s` to see the figures of docs/kernels.md.
+"""
+
+from functools import partial
+from itertools import product
+
+import jax
+import pytest
+from jax import P
+from jax import ShapeDtypeStruct as Shape
+
+from pallas_kernels import KeyRanges, Pages, PageTable, chunk_table, gated_delta_rule, masked_attention
+from pallas_kernels.tables import MAX_LEVELS
+from tests.pallas_kernels.gpu_compiler import TARGETS, compile_for, mesh_of, needs_compiler
+
+pytestmark = [pytest.mark.slow, needs_compiler]
+
+DTYPES = ["bfloat16", "float32"]
+MOST_SPILLED_BYTES = 512
+POOL = 40_000  # pages or states: more than 4 GB of either, which takes 64-bit offsets
+
+
+def attention_operands(tokens, size, dtype, heads=(16, 4), stored=True):
+    own, pool = Shape((tokens, heads[1], size), dtype), Shape((POOL, 64, heads[1], size), dtype)
+    pages = Pages(pool, pool, PageTable(*[Shape((600,), "int32")] * 4)) if stored else None
+    return Shape((tokens, heads[0], size), dtype), own, own, KeyRanges(*[Shape((tokens,), "int32")] * 2), pages
+
+
+def delta_operands(tokens, chunk_size, dtype, heads=(16, 32), sizes=(128, 128)):
+    key, gate = Shape((tokens, heads[0], sizes[0]), dtype), Shape((tokens, heads[1]), "float32")
+    table = chunk_table([], chunk_size=chunk_size, capacity=tokens // 8 + 16)
+    states = Shape((POOL // 10, heads[1], *sizes), "float32")
+    return key, key, Shape((tokens, heads[1], sizes[1]), dtype), gate, gate, table, states
+
+
+def assert_fits(program, launches, target, dtype, label):
+    for kernel, count in launches.items():
+        usage = program.usage(kernel)
+        print(f"\njax {jax.__version__} {target} {kernel} {label} {dtype}: {usage}")
+        assert program.launches(kernel) == count
+        assert 0 < usage.shared_bytes <= TARGETS[target].shared_memory
+        assert dtype == "float32" or usage.spilled_bytes < MOST_SPILLED_BYTES
+    assert program.outside_command_buffers() == []
+
+
+def check_attention(target, operands, *, exact=False):
+    program = compile_for(mesh_of(target), jax.jit(partial(masked_attention, exact=exact)), *operands)
+    tokens, _, size = operands[0].shape
+    assert_fits(program, {"masked_attention": 1}, target, operands[0].dtype, f"{tokens=} {size=} {exact=}")
+    # Room for the lists of tiles, but for no copy of the keys or of a pool.
+    assert program.memory.temp_size_in_bytes < 512 * tokens + 2**16
+
+
+def check_delta_rule(target, operands):
+    program = compile_for(mesh_of(target), jax.jit(gated_delta_rule, donate_argnums=6), *operands)
+    key, *_, table, states = operands
+    label = f"tokens={key.shape[0]} size={key.shape[2]} chunk={table.chunk_size}"
+    assert_fits(program, {"delta_solve": 1, "delta_scan": MAX_LEVELS}, target, key.dtype, label)
+    assert program.memory.alias_size_in_bytes == 4 * states.size
+    assert program.memory.temp_size_in_bytes < states.size
+
+
+@pytest.mark.parametrize(("target", "size", "dtype"), list(product(TARGETS, [16, 64, 72, 128, 256], DTYPES)))
+def test_attention_compiles_and_fits(target, size, dtype):
+    check_attention(target, attention_operands(2048, size, dtype))
+
+
+@pytest.mark.parametrize(("target", "chunk_size", "dtype"), list(product(TARGETS, [16, 32, 64], DTYPES)))
+def test_the_delta_rule_compiles_fits_and_keeps_its_pool_in_place(target, chunk_size, dtype):
+    check_delta_rule(target, delta_operands(2048, chunk_size, dtype))
+
+
+@pytest.mark.parametrize(("target", "tokens"), list(product(TARGETS, [32, 32768])))
+def test_the_smallest_and_largest_buckets_compile(target, tokens):
+    check_attention(target, attention_operands(tokens, 256, "bfloat16", heads=(24, 4)))
+    check_delta_rule(target, delta_operands(tokens, 64, "bfloat16", heads=(16, 48)))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_exact_mode_the_vision_tower_and_odd_sizes_compile(target):
+    check_attention(target, attention_operands(192, 256, "bfloat16"), exact=True)
+    check_attention(target, attention_operands(49152, 72, "float32", heads=(16, 16), stored=False))
+    check_attention(target, attention_operands(96, 8, "bfloat16", heads=(1, 1)))
+    check_delta_rule(target, delta_operands(96, 16, "bfloat16", heads=(2, 6), sizes=(24, 40)))
+
+
+def test_both_kernels_compile_over_two_devices_with_no_traffic_between_them():
+    mesh, heads = mesh_of("sm_89", devices=2), P(None, "heads")
+    pool = P(None, None, "heads")
+    attention_specs = (heads, heads, heads, KeyRanges(P(), P()), Pages(pool, pool, P()))
+    delta_specs = (*[heads] * 5, P(), heads)
+
+    def placed(spec, part):
+        return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec)), part)
+
+    for operation, specs, operands, kernel in [
+        (masked_attention, attention_specs, attention_operands(256, 256, "bfloat16"), "masked_attention"),
+        (gated_delta_rule, delta_specs, delta_operands(256, 32, "bfloat16"), "delta_solve"),
+    ]:
+        sharded = jax.shard_map(operation, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
+        program = compile_for(mesh, jax.jit(sharded), *jax.tree.map(placed, specs, operands))
+
+        assert program.launches(kernel) == 1
+        assert program.outside_command_buffers() == []
+        assert not any(word in program.text for word in ("all-gather", "all-reduce", "all-to-all", "collective"))
