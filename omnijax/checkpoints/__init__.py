@@ -1,0 +1,1 @@
+"""Published checkpoints: finding their files, checking them, and reading their tensors into modules."""

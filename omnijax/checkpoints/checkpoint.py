@@ -1,0 +1,117 @@
+"""A model's files, in a folder or on the hub."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from omnijax.checkpoints import hub
+from omnijax.errors import CheckpointError
+
+Schema = TypeVar("Schema")
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All access to a model's files goes through here. Those on the hub are downloaded when first read."""
+
+    name: str
+    """The hub id, or the folder's own name."""
+    location: str
+    """What messages call it."""
+    files: frozenset[str]
+    """Relative paths, with forward slashes."""
+    fetch: Callable[[str], Path]
+    modified: date
+
+    @classmethod
+    def open(cls, source: str | Path, revision: str | None = None) -> "Checkpoint":
+        """A folder if there is one of that name, and otherwise a hub id."""
+        folder = Path(source).expanduser()
+        if str(source) and folder.is_dir():
+            return cls.in_folder(folder)
+        if folder.is_file():
+            raise CheckpointError(f"{source} is a file: name the folder that holds the model")
+        if isinstance(source, Path) or not HUB_ID.fullmatch(source):
+            raise CheckpointError(f"{str(source)!r} is neither a folder nor a hub id such as owner/name")
+        try:
+            files, modified = hub.list_files(source, revision)
+        except hub.UnavailableError:
+            if cached := hub.cached_folder(source, revision):
+                return replace(cls.in_folder(cached), name=source, location=source)
+            raise
+        return cls(source, source, files, lambda file: hub.download(source, revision, file), modified)
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Checkpoint":
+        try:
+            files = frozenset(_files_under(folder, depth=3))
+            modified = datetime.fromtimestamp(folder.stat().st_mtime, UTC).date()
+        except OSError as error:
+            raise CheckpointError(f"{folder} cannot be read: {error.strerror}") from error
+        return cls(folder.resolve().name, str(folder), files, folder.absolute().joinpath, modified)
+
+    def inside(self, folder: str) -> "Checkpoint":
+        prefix = f"{folder}/"
+        files = frozenset(file.removeprefix(prefix) for file in self.files if file.startswith(prefix))
+        return replace(self, location=self.label(folder), files=files, fetch=lambda file: self.fetch(prefix + file))
+
+    def has(self, file: str) -> bool:
+        return file in self.files
+
+    def label(self, file: str) -> str:
+        return f"{self.location}/{file}"
+
+    def error(self, file: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.label(file)}: {cause}")
+
+    def path(self, file: str) -> Path:
+        if not self.has(file):
+            raise self.error(file, "the file is missing")
+        return self.fetch(file)
+
+    def text(self, file: str) -> str:
+        try:
+            return self.path(file).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise self.error(file, f"cannot be read: {error}") from error
+
+    def json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.text(file))
+        except (ValueError, RecursionError) as error:
+            raise self.error(file, f"not valid JSON: {error}") from error
+        return self.check(file, content, dict)
+
+    def read(self, file: str, schema: type[Schema]) -> Schema:
+        """A JSON file, checked against a `msgspec.Struct`."""
+        return self.check(file, self.json(file), schema)
+
+    def check(self, file: str, content: Any, schema: type[Schema]) -> Schema:
+        try:
+            return msgspec.convert(content, schema)
+        except msgspec.ValidationError as error:
+            raise self.error(file, str(error)) from error
+
+
+def _files_under(folder: Path, depth: int) -> list[str]:
+    files = []
+    for entry in folder.iterdir():
+        if not entry.is_dir():
+            files.append(entry.name)
+        elif depth and not entry.name.startswith("."):
+            try:
+                files += [f"{entry.name}/{file}" for file in _files_under(entry, depth - 1)]
+            except PermissionError:  # such as lost+found, when the model has a volume to itself
+                continue
+    return files

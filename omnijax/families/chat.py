@@ -1,0 +1,226 @@
+"""Any chat model, zero-shot: read from the logits of option labels, or from how likely it finds each option's text."""
+
+import string
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from flax import nnx
+from msgspec import Struct
+
+from omnijax.checkpoints.checkpoint import Checkpoint, Positive
+from omnijax.checkpoints.config import CONFIG, read_decoder_config
+from omnijax.checkpoints.tensors import weight_files
+from omnijax.engine.rows import Reads, Row
+from omnijax.errors import RequestError
+from omnijax.families.blueprint import Blueprint, find_vision
+from omnijax.families.family import Outcome, Round, RunHead
+from omnijax.families.logits import softmax, spans, stack
+from omnijax.families.pictures import Placeholders, Resizer
+from omnijax.families.prompts import MARK, Encoder, Part, as_text
+from omnijax.families.template import Frame, template_frame
+from omnijax.families.tokens import Tokenizer
+from omnijax.limits import Limits
+from omnijax.request import Dialect, Json, Question, QuestionType, Request
+from omnijax.settings import Readout, Settings
+
+DECISION = "decision.json"
+LETTERS = tuple(string.ascii_uppercase)
+YES_NO = ("Yes", "No")
+DEFAULT_LABELS: dict[QuestionType, tuple[str, ...]] = {"choice": LETTERS, "score": LETTERS, "noul": YES_NO}
+NO_STATE = "N/A"
+# Signs of decision training that no family before this one has recognised.
+FOREIGN_FILES = ("decision_config.json", "decision_template.jinja", "open_jev_export.json", "adapter_config.json")
+TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".npz")
+# Tensor files that training or other runtimes leave beside a plain chat model.
+HARMLESS_STEMS = (
+    "model",
+    "pytorch_model",
+    "consolidated",
+    "openvino",
+    "training_args",
+    "optimizer",
+    "scheduler",
+    "rng",
+)
+
+Fill = Callable[[str], list[Part]]
+
+
+class DecisionFile(Struct, forbid_unknown_fields=True):
+    labels: dict[QuestionType, tuple[str, ...]] = {}
+    temperature: dict[QuestionType, Positive] = {}
+    noul_options: tuple[Literal["true", "false"], Literal["true", "false"]] = ("true", "false")
+
+
+@dataclass
+class Chat:
+    tokenizer: Tokenizer
+    frame: Frame
+    readout: Readout
+    settings: DecisionFile
+    labels: Mapping[QuestionType, Mapping[str, int]]
+    """The token of each label, in order. Empty under the text readout."""
+    resizer: Resizer | None
+    dialect: Dialect
+    row_tokens: int
+    limits: Limits
+    head: nnx.Module | None = None
+
+    def encode(self, request: Request) -> Round:
+        encoder = Encoder(self.tokenizer, self.row_tokens, self.limits)
+        state, fill = self._state(request)
+        rows, counts, by_text = [], {}, set()
+        for question in request.questions:
+            if len(question.options) <= len(self.labels.get(question.type, ())):
+                own = [self._letters_row(encoder, state, question, fill)]
+            else:
+                by_text.add(question.name)
+                own = self._text_rows(encoder, state, question, fill)
+                own += self._text_rows(encoder, [NO_STATE], question, fill, remember=True)
+            rows += own
+            counts[question.name] = len(own)
+        temperatures = {q.name: self.settings.temperature.get(q.type, 1.0) for q in request.questions}
+
+        def logits(reads: Sequence[Reads], _: RunHead) -> dict[str, Any]:
+            return {
+                name: _gain(reads[span]) if name in by_text else reads[span.start].picks / temperatures[name]
+                for name, span in spans(counts)
+            }
+
+        def finish(logits: Mapping[str, np.ndarray]) -> dict[str, Outcome]:
+            notes = {name: {"readout": "text"} for name in by_text if self.readout == "letters"}
+            return {name: Outcome(softmax(values), notes.get(name, {})) for name, values in logits.items()}
+
+        return Round(rows, encoder.total, logits, finish)
+
+    def _state(self, request: Request) -> tuple[list[Part], Fill]:
+        """The state with its images, and the function that puts images into a question's text."""
+        pictures = [(image.placeholder, self.resizer(image)) for image in request.images if self.resizer]
+        placeholders = Placeholders({name: picture for name, picture in pictures if name})
+        state = placeholders.fill(_text(request.state))
+        if pictures:
+            for question in request.questions:
+                for value in (question.instructions, *question.options, *question.options.values()):
+                    placeholders.fill(_text(value))
+        unplaced = [picture for _, picture in pictures if picture not in placeholders.used]
+        return [MARK, *unplaced, *state, MARK], placeholders.fill
+
+    def _letters_row(self, encoder: Encoder, state: list[Part], question: Question, fill: Fill) -> Row:
+        keys = self.settings.noul_options if question.type == "noul" else tuple(question.options)
+        label_of = dict(zip(keys, self.labels[question.type], strict=False))
+        turn = [*state, "\n\n"]
+        if instructions := _text(question.instructions):
+            turn += [*fill(instructions), "\n"]
+        for opening, text in _option_lines(question, label_of):
+            turn += [opening, *fill(text), "\n"]
+        prompt = encoder.row(self.frame.around([*turn, _last_line(question, tuple(label_of.values()))]), question)
+        picks = tuple((prompt.last, self.labels[question.type][label_of[key]]) for key in question.options)
+        return Row(prompt.tokens, picks=picks, pictures=prompt.pictures, keep_at=prompt.keep_at)
+
+    def _text_rows(
+        self, encoder: Encoder, state: list[Part], question: Question, fill: Fill, *, remember: bool = False
+    ) -> list[Row]:
+        turn = [*state, "\n\n", *fill(_text(question.instructions))]
+        if question.type == "noul":
+            if not _text(question.instructions):  # the outcomes' descriptions are then all that says what is asked
+                for opening, text in _option_lines(question, dict(zip(("true", "false"), YES_NO, strict=True))):
+                    turn += ["\n", opening, *fill(text)]
+            turn.append("\nAnswer Yes or No only.")
+        stem = encoder.prompt(self.frame.around(turn), question)
+        rows = []
+        for reply in _replies(question):
+            if len(parts := fill(reply)) > 1:
+                raise RequestError(
+                    "the text readout cannot score an option that holds an image", question.path("criteria")
+                )
+            tokens = encoder.branch(stem, parts, question).tokens
+            picks = tuple(enumerate(tokens[stem.last + 1 :].tolist(), stem.last))
+            # The reply's last token is predicted but never read, so it need not run.
+            tokens = tokens[:-1] if picks else tokens
+            keep_at = tuple(mark for mark in stem.keep_at if mark < len(tokens))
+            rows.append(
+                Row(tokens, picks=picks, normalise=True, pictures=stem.pictures, keep_at=keep_at, remember=remember)
+            )
+        return rows
+
+
+def _text(value: Json) -> str:
+    return "" if value is None else as_text(value)
+
+
+def _option_lines(question: Question, label_of: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Each line's own opening, and the caller's text after it."""
+    texts = {key: _text(question.options[key]) for key in label_of}
+    if question.type == "choice":
+        return [(f"{label_of[key]}. ", f"{key}: {text}" if text else key) for key, text in texts.items()]
+    if question.type == "score":
+        return [(f"{label_of[key]}. ", text) for key, text in texts.items()]
+    needs_names = tuple(label_of.values()) != YES_NO
+    return [(f"{label_of[key]}: ", text or key) for key, text in texts.items() if text or needs_names]
+
+
+def _last_line(question: Question, labels: tuple[str, ...]) -> str:
+    if question.type == "noul":
+        return f"Answer {labels[0]} or {labels[1]} only."
+    kind = "letter" if labels == LETTERS[: len(labels)] else "label"
+    noun = "option" if question.type == "choice" else "level"
+    return f"Answer with the {kind} of the {noun} that fits best ({labels[0]} to {labels[-1]}) only."
+
+
+def _replies(question: Question) -> list[str]:
+    if question.type == "noul":
+        return ["No", "Yes"]
+    return [_text(description) or key.replace("_", " ") for key, description in question.options.items()]
+
+
+def _gain(reads: Sequence[Reads]) -> Any:
+    """How much likelier the state makes each reply than no state does (Holtzman et al., 2021)."""
+    scores = stack([read.picks.sum(keepdims=True) for read in reads]).reshape(2, -1)
+    return scores[0] - scores[1]
+
+
+def recognise(checkpoint: Checkpoint, settings: Settings) -> Blueprint | None:
+    if not checkpoint.has(CONFIG):
+        return None
+    decoder = read_decoder_config(checkpoint)
+    _refuse_decision_models(checkpoint)
+    decision = checkpoint.read(DECISION, DecisionFile) if checkpoint.has(DECISION) else DecisionFile()
+    labels = {kind: decision.labels.get(kind) or default for kind, default in DEFAULT_LABELS.items()}
+    if len(set(decision.noul_options)) != 2 or len(labels["noul"]) < 2:
+        raise checkpoint.error(DECISION, "a noul needs two labels, and both true and false in noul_options")
+    if any(len(set(names)) != len(names) for names in labels.values()):
+        raise checkpoint.error(DECISION, "a label is repeated")
+    tokenizer = Tokenizer(checkpoint, decoder.vocabulary)
+    frame = template_frame(checkpoint, tokenizer, enable_thinking=False)
+    vision = find_vision(checkpoint)
+    readout = settings.readout or "letters"
+    family = Chat(
+        tokenizer=tokenizer,
+        frame=frame,
+        readout=readout,
+        settings=decision,
+        labels={
+            kind: dict(zip(names, tokenizer.label_ids(names), strict=True))
+            for kind, names in labels.items()
+            if readout == "letters"
+        },
+        resizer=Resizer.of(vision.config, vision.areas, tokenizer) if vision else None,
+        dialect=Dialect(sees_images=vision is not None),
+        row_tokens=min(decoder.context, settings.limits.row_tokens),
+        limits=settings.limits,
+    )
+    description = f"A general chat model, answering zero-shot through the {readout} readout."
+    return Blueprint(family, description, checkpoint, decoder, vision.config if vision else None, has_readouts=True)
+
+
+def _refuse_decision_models(checkpoint: Checkpoint) -> None:
+    """Read as a chat model, one would give plausible and wrong answers."""
+    for file in filter(checkpoint.has, FOREIGN_FILES):
+        raise checkpoint.error(file, "belongs to a kind of decision model or adapter that omnijax does not know")
+    if checkpoint.json(CONFIG).get("jev_prompt_attention") not in (None, "causal"):
+        raise checkpoint.error(CONFIG, "jev_prompt_attention marks a decision model that omnijax does not know")
+    for file in sorted(checkpoint.files - set(weight_files(checkpoint))):
+        if "/" not in file and file.endswith(TENSOR_SUFFIXES) and not file.startswith(HARMLESS_STEMS):
+            raise checkpoint.error(file, "looks like a head, which no known family of models uses")

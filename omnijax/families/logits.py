@@ -1,0 +1,37 @@
+"""Arithmetic for `Round.logits`, on NumPy arrays when serving and on tracers when training."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+Item = TypeVar("Item")
+
+
+def namespace(array: Any) -> Any:
+    """`numpy` or `jax.numpy`."""
+    return array.__array_namespace__()
+
+
+def stack(arrays: Sequence[Any]) -> Any:
+    return namespace(arrays[0]).stack(arrays)
+
+
+def log_softmax(logits: Any) -> Any:
+    xp = namespace(logits)
+    shifted = logits - xp.max(logits)
+    return shifted - xp.log(xp.sum(xp.exp(shifted)))
+
+
+def softmax(logits: Float[np.ndarray, " outcomes"]) -> Float[np.ndarray, " outcomes"]:
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+def spans(counts: Mapping[Item, int]) -> Iterator[tuple[Item, slice]]:
+    """Where each key's rows lie, given how many it has and that they follow each other."""
+    start = 0
+    for key, count in counts.items():
+        yield key, slice(start, start + count)
+        start += count

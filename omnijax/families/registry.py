@@ -1,0 +1,37 @@
+"""The families, in the order in which they are offered a checkpoint."""
+
+from omnijax.checkpoints.checkpoint import Checkpoint
+from omnijax.checkpoints.config import CONFIG
+from omnijax.checkpoints.lora import ADAPTER_CONFIG
+from omnijax.errors import CheckpointError
+from omnijax.families import chat, cua_s1, d3, omnijev, open_jev, startlux
+from omnijax.families.blueprint import Blueprint
+from omnijax.settings import Settings
+
+# Each returns None for another family's files, and raises for damaged files of its own. Chat takes what is left.
+RECOGNISERS = (
+    open_jev.recognise,
+    omnijev.recognise,
+    cua_s1.recognise,
+    d3.recognise,
+    startlux.recognise,
+    chat.recognise,
+)
+
+
+def recognise(checkpoint: Checkpoint, settings: Settings) -> Blueprint:
+    """Reads a checkpoint's settings and tokenizer, and none of its weights."""
+    blueprint = next(filter(None, (recogniser(checkpoint, settings) for recogniser in RECOGNISERS)), None)
+    if blueprint is None and checkpoint.has(ADAPTER_CONFIG):
+        raise checkpoint.error(
+            ADAPTER_CONFIG,
+            "a bare adapter does not say which prompts it was trained on; "
+            "name the whole checkpoint's folder (for Cua-S1, the one that holds text/ and multimodal/)",
+        )
+    if blueprint is None:
+        raise checkpoint.error(CONFIG, "the file is missing, and no family recognises the other files")
+    if settings.base is not None and blueprint.base is checkpoint:
+        raise CheckpointError(f"{checkpoint.location} is a whole model, so --base does not apply to it")
+    if settings.readout is not None and not blueprint.has_readouts:
+        raise CheckpointError(f"{checkpoint.location} has a trained readout; --readout is for chat models")
+    return blueprint
