@@ -1,0 +1,1 @@
+"""Batch scoring, metrics, calibration and training."""
