@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,8 +42,8 @@ class FakeRunner:
     description = "Answers by hash."
     release_date = "2026-01-02"
 
-    def __init__(self, **limits):
-        self.limits = Limits(**limits)
+    def __init__(self, pack_seconds=0, **limits):
+        self.pack_seconds, self.limits = pack_seconds, Limits(**limits)
         self.prepared, self.packs, self.dropped, self.warmed = [], [], [], []
         self.engine_threads = set()
         self.broken = False
@@ -77,6 +78,7 @@ class FakeRunner:
         self.engine_threads.add(threading.current_thread())
         self.packs.append([decision.request.state for decision in self._added])
         self.may_run.wait(30)
+        time.sleep(self.pack_seconds)
         if any(decision.request.extra.get("fail") == "step" for decision in self._added):
             raise RuntimeError("the device is gone")
         for decision in self._added:

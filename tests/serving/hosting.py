@@ -48,7 +48,8 @@ def hosted(app):
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:
-        wait_until(lambda: server.started)
+        wait_until(lambda: server.started or not thread.is_alive(), 300)
+        assert server.started, "the application did not start"
         with connect(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}") as client:
             yield client
     finally:

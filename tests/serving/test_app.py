@@ -1,8 +1,11 @@
 import gzip
 import json
 import logging
+import random
+import re
 import urllib.error
 import urllib.request
+from collections import Counter
 
 import msgspec
 import pytest
@@ -11,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import schemas
 from serving.bodies import zstd
 from serving.logs import JsonLines
+from tests.protocol.mutations import FILES, mutated_bytes
 from tests.protocol.pictures import data_url, picture_file
 from tests.serving.hosting import ROUTE, body, url_of, wait_until
 
@@ -237,3 +241,23 @@ def test_ready_waits_for_the_warm_up_and_health_does_not(start, runner):
     runner.may_run.set()
     wait_until(lambda: client.get("/ready").status_code == 200)
     assert runner.warmed == [256]
+
+
+def test_damaged_bodies_and_headers_never_get_a_5xx(client):
+    request = json.dumps(body("<a>", assets={"<a>": {"part": "a"}}))
+    form = client.build_request("POST", ROUTE, files={"request": (None, request), "a": ("a", FILES[0])})
+    data, statuses = form.read(), Counter()
+    for seed in range(400):
+        rng = random.Random(seed)
+        encoding, compress = rng.choice([("identity", bytes), *ENCODERS.items()])
+        content, content_type = compress(data), form.headers["content-type"].encode()
+        if seed % 4 == 0:
+            content = mutated_bytes(content, rng)
+        elif seed % 4 == 1:
+            content_type = re.sub(rb"[\x00-\x1f\x7f]", b"?", mutated_bytes(content_type, rng)).strip()
+        else:
+            content = compress(mutated_bytes(data, rng))
+        headers = {"content-type": content_type, "content-encoding": encoding}
+        statuses[client.post(ROUTE, content=content, headers=headers).status_code] += 1
+
+    assert {200, 422} <= set(statuses) <= {200, 400, 413, 422}

@@ -1,0 +1,104 @@
+"""The server on real engines with tiny weights."""
+
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from omnijax.errors import RequestError
+from omnijax.runner import Runner
+from omnijax.settings import Settings
+from tests.protocol.mutations import mutated_json
+from tests.protocol.pictures import data_url, picture_file
+from tests.serving.hosting import QUESTIONS, ROUTE, body, served, url_of
+from tests.tiny import WRITERS
+
+IMAGE = data_url(picture_file("PNG", "red"))
+OWN_SPELLINGS = {
+    "omnijev": {
+        "where": {"type": "choice", "instructions": "?", "options": [{"key": "a", "region": {"box": [1, 2, 3, 4]}}]},
+        "how": {"type": "score", "instructions": "?", "levels": ["low", "high"]},
+    },
+    "startlux": {
+        "list": {"question": "?", "options": ["a", "b"]},
+        "how": {"type": "score", "criteria": {"1": "a", "2": "b"}},
+    },
+}
+
+
+def test_a_state_is_cached_for_its_own_key_alone(live):
+    request = body("A state that no other test sends. " * 12)
+
+    def computed(key):
+        return live.post(ROUTE, json=request, headers={"authorization": f"Bearer {key}"}).json()["usage"][
+            "computed_tokens"
+        ]
+
+    cold, warm, stranger = computed("first"), computed("first"), computed("second")
+    assert stranger == cold > 2 * warm
+
+
+def test_damaged_requests_sent_together_each_get_an_answer_or_a_4xx(live):
+    requests = [mutated_json(body(), random.Random(seed)) for seed in range(150)]
+
+    with ThreadPoolExecutor(16) as pool:
+        responses = list(pool.map(lambda request: live.post(ROUTE, json=request), requests))
+
+    assert {response.status_code for response in responses} == {200, 400, 422}
+    for request, response in zip(requests, responses, strict=True):
+        assert response.status_code != 200 or list(response.json()["answers"]) == list(request["questions"])
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_every_family_takes_or_names_damage(tmp_path, family):
+    runner = Runner.open(Settings(WRITERS[family](tmp_path / "model"), dtype="float32", cache_mb=0))
+    questions = {"team": QUESTIONS["team"]} if family == "cua-s1" else QUESTIONS | OWN_SPELLINGS.get(family, {})
+    valid = [
+        body({"text": "Late."}, questions=questions),
+        body({"images": [IMAGE]}, questions=questions),
+        body("See <a>.", questions=questions, assets={"<a>": {"data_base64": IMAGE}}),
+    ]
+    outcomes = Counter()
+    for seed in range(300):
+        rng = random.Random(seed)
+        try:
+            runner.prepare(mutated_json(rng.choice(valid), rng))
+            outcomes["taken"] += 1
+        except RequestError:
+            outcomes["refused"] += 1
+
+    assert min(outcomes["taken"], outcomes["refused"]) > 10
+
+
+@pytest.mark.slow
+def test_schemathesis_finds_nothing(live, tmp_path):
+    pytest.importorskip("schemathesis")
+    # A request can fit the schema and still name no known model or hold no image, and families take more than it lists.
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url_of(live)}/schema/openapi.json", "--seed=0"]
+    command += [
+        "--checks=all",
+        "--exclude-checks=positive_data_acceptance,negative_data_rejection",
+        "--max-examples=100",
+    ]
+
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert "Tested: 5" in ended.stdout
+
+
+@pytest.mark.slow
+def test_jevbench_finds_answers_independent_of_their_batch(tmp_path):
+    pytest.importorskip("jevbench")
+    with served(tmp_path, "--model", WRITERS["open-jev"](tmp_path / "model"), "--dtype", "float32") as server:
+        command = [sys.executable, "-m", "jevbench", "eval", "--url", server.url + ROUTE, "--model", "jev-latest"]
+        command += ["--suite", "examples", "--no-cache", "--tolerance", "1e-4", "--out", "report.json"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert {entry["status"] for entry in server.log("request")} == {200}
+    print(json.dumps(report)[:3000])
