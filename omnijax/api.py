@@ -7,6 +7,7 @@ from typing import Any
 
 from omnijax.answers import Response
 from omnijax.errors import OmnijaxError
+from omnijax.families.saving import save_model
 from omnijax.limits import Limits
 from omnijax.request import Json
 from omnijax.runner import Runner
@@ -38,6 +39,10 @@ class Model:
         if isinstance(requests, Mapping | str | bytes):
             raise TypeError("decide_many takes a list or an iterator of requests; for one request, use decide")
         return self._responses(requests)
+
+    def save(self, folder: str | Path) -> None:
+        """Write a checkpoint that `load` reads with no other file. `folder` must be new or empty."""
+        save_model(self._runner.loaded, folder)
 
     def _responses(self, requests: Iterable[Mapping[str, Json]]) -> Iterator[Response]:
         outcomes = self._runner.stream(requests)

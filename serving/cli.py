@@ -8,7 +8,10 @@ from importlib.metadata import version
 from cyclopts import App
 
 from omnijax.errors import OmnijaxError
+from serving.commands.bench_kernels import bench_kernels
+from serving.commands.convert import convert
 from serving.commands.decide import decide
+from serving.commands.doctor import doctor
 from serving.commands.serve import serve
 
 app = App(
@@ -19,6 +22,9 @@ app = App(
 )
 app.command(serve)
 app.command(decide)
+app.command(convert)
+app.command(doctor)
+app.command(App(name="bench", help="Measure speed on this machine.")).command(bench_kernels, name="kernels")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

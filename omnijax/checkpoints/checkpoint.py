@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -33,6 +33,8 @@ class Checkpoint:
     """Relative paths, with forward slashes."""
     fetch: Callable[[str], Path]
     modified: date
+    fetched: dict[str, Path] = field(default_factory=dict, compare=False)
+    """The files that have been asked for so far."""
 
     @classmethod
     def open(cls, source: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -64,7 +66,9 @@ class Checkpoint:
     def inside(self, folder: str) -> "Checkpoint":
         prefix = f"{folder}/"
         files = frozenset(file.removeprefix(prefix) for file in self.files if file.startswith(prefix))
-        return replace(self, location=self.label(folder), files=files, fetch=lambda file: self.fetch(prefix + file))
+        return replace(
+            self, location=self.label(folder), files=files, fetch=lambda file: self.path(prefix + file), fetched={}
+        )
 
     def has(self, file: str) -> bool:
         return file in self.files
@@ -78,7 +82,8 @@ class Checkpoint:
     def path(self, file: str) -> Path:
         if not self.has(file):
             raise self.error(file, "the file is missing")
-        return self.fetch(file)
+        path = self.fetched[file] = self.fetch(file)
+        return path
 
     def text(self, file: str) -> str:
         try:

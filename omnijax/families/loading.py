@@ -12,14 +12,19 @@ from jax.typing import DTypeLike
 from omnijax.checkpoints.checkpoint import Checkpoint
 from omnijax.checkpoints.hub import UnavailableError
 from omnijax.checkpoints.lora import adapted
+from omnijax.checkpoints.orbax import FAMILY, Saved, is_saved
+from omnijax.checkpoints.orbax_modules import match_saved
+from omnijax.checkpoints.orbax_source import Source
 from omnijax.checkpoints.tensors import Stored, list_weights
-from omnijax.checkpoints.weights import abstract, by_own_name, fill, finite, match, parameter_count
+from omnijax.checkpoints.weights import Transfer, abstract, by_own_name, fill, finite, match, parameter_count
+from omnijax.errors import CheckpointError
 from omnijax.families.blueprint import Blueprint, NewTokens
 from omnijax.families.family import Family
 from omnijax.families.registry import recognise
 from omnijax.model.decoder import Decoder
+from omnijax.model.layers import Lora
 from omnijax.model.vision import VisionTower
-from omnijax.settings import Settings
+from omnijax.settings import Readout, Settings
 
 DEFAULT_MODEL = "ZefanCai/Open-Jev-2B"
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,6 +49,9 @@ class LoadedModel:
     """By `Row.adapter`. They share the base's arrays."""
     towers: Mapping[str | None, VisionTower]
     """Likewise, or empty if the family sees no images."""
+    source: Source | None = None
+    """With `readout`, what it takes to make the family again."""
+    readout: Readout | None = None
 
 
 def load_model(settings: Settings, weight_dtype: WeightDtype) -> LoadedModel:
@@ -67,7 +75,10 @@ def _load_starter(settings: Settings, weight_dtype: WeightDtype) -> LoadedModel:
 
 
 def _load(checkpoint: Checkpoint, settings: Settings, weight_dtype: WeightDtype) -> LoadedModel:
+    if is_saved(checkpoint):
+        return _load_saved(checkpoint, settings, weight_dtype)
     blueprint = recognise(checkpoint, settings)
+    source = Source.of(checkpoint, blueprint.base)
     for notice in blueprint.notices:
         log.warning(notice)
     name = blueprint.name or checkpoint.name
@@ -81,6 +92,33 @@ def _load(checkpoint: Checkpoint, settings: Settings, weight_dtype: WeightDtype)
         family=blueprint.family,
         decoders=decoders,
         towers=towers,
+        source=source,
+        readout=settings.readout,
+    )
+
+
+def _load_saved(checkpoint: Checkpoint, settings: Settings, weight_dtype: WeightDtype) -> LoadedModel:
+    if settings.base is not None:
+        raise CheckpointError(f"{checkpoint.location} is a whole model, so --base does not apply to it")
+    saved = Saved.open(checkpoint)
+    about = saved.manifest.about
+    readout = settings.readout or about.readout
+    with saved.source.unpacked(checkpoint.label(FAMILY)) as (published, base):
+        blueprint = recognise(published, replace(settings, base=base, readout=readout))
+    for notice in blueprint.notices:
+        log.warning(notice)
+    decoders, towers = read_weights(blueprint, weight_dtype, about.name, saved)
+    aliases = tuple(alias for alias in dict.fromkeys((checkpoint.name, *about.aliases)) if alias != about.name)
+    return LoadedModel(
+        about.name,
+        aliases,
+        about.description,
+        about.release_date,
+        blueprint.family,
+        decoders,
+        towers,
+        saved.source,
+        readout,
     )
 
 
@@ -92,14 +130,27 @@ def abstract_backbone(blueprint: Blueprint, dtype: DTypeLike) -> tuple[Decoder, 
 
 
 def read_weights(
-    blueprint: Blueprint, weight_dtype: WeightDtype, title: str
+    blueprint: Blueprint, weight_dtype: WeightDtype, title: str, saved: Saved | None = None
 ) -> tuple[dict[str | None, Decoder], dict[str | None, VisionTower]]:
-    """Reads the published files. The family's head is filled in place."""
+    """Reads the published files, or else `saved`. The family's head is filled in place."""
     decoder, tower = abstract_backbone(blueprint, np.float32)
     if np.dtype(dtype := weight_dtype(parameter_count(decoder, tower))) != np.float32:
         decoder, tower = abstract_backbone(blueprint, dtype)
     backbone: dict[str, nnx.Module] = {"decoder": decoder} | ({"tower": tower} if tower else {})
+    if saved:
+        head = blueprint.family.head
+        loras, transfers = match_saved(saved, backbone | ({} if head is None else {"head": head}))
+    else:
+        loras, transfers = _match_published(blueprint, backbone, title)
+    fill(transfers, title)
 
+    decoders = {key: adapted("decoder", decoder, loras[key]) for key in loras}
+    return decoders, {key: adapted("tower", tower, loras[key]) for key in loras} if tower else {}
+
+
+def _match_published(
+    blueprint: Blueprint, backbone: Mapping[str, nnx.Module], title: str
+) -> tuple[dict[str | None, dict[str, Lora]], list[Transfer]]:
     # The small files first: a wrong base should be known before it is downloaded.
     transfers, loras = [], {}
     for key, adapter in blueprint.adapters.items():
@@ -109,10 +160,7 @@ def read_weights(
         tensors = {f"head.{name}": finite(stored) for name, stored in blueprint.head_tensors().items()}
         transfers += match({"head": head}, tensors, " and ".join(sorted({t.file for t in tensors.values()})) or title)
     transfers += match(backbone, _backbone_tensors(blueprint), blueprint.base.location)
-    fill(transfers, title)
-
-    decoders = {key: adapted("decoder", decoder, loras[key]) for key in loras}
-    return decoders, {key: adapted("tower", tower, loras[key]) for key in loras} if tower else {}
+    return loras, transfers
 
 
 def _backbone_tensors(blueprint: Blueprint) -> dict[str, Stored]:
