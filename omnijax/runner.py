@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 
 from omnijax.answers import Response, build_response
+from omnijax.calibration import Calibration
 from omnijax.compilation import compilations, use_compilation_cache
 from omnijax.decision import Decision, softmax_outcomes
 from omnijax.engine.buckets import Buckets
@@ -19,10 +21,11 @@ from omnijax.engine.jobs import Job
 from omnijax.engine.programs import Flat
 from omnijax.engine.tiles import in_tiles
 from omnijax.engine.warm_up import compile_up_to
-from omnijax.errors import InferenceError, OmnijaxError, TooManyTokensError
+from omnijax.errors import InferenceError, OmnijaxError, RequestError, TooManyTokensError
 from omnijax.families import LoadedModel, load_model
 from omnijax.families.family import Round
 from omnijax.hardware import Hardware
+from omnijax.heap import keep_freed_memory, use_one_heap
 from omnijax.limits import Limits
 from omnijax.protocol import parse_request
 from omnijax.request import Request
@@ -44,6 +47,9 @@ class Runner:
         self.loaded, self.settings, self.numerics = loaded, settings, hardware.numerics
         self.name, self.description, self.release_date = loaded.name, loaded.description, loaded.release_date
         self.limits = settings.limits
+        self.calibration = settings.calibration if isinstance(settings.calibration, Calibration) else None
+        if self.calibration:
+            self.calibration.warn_unless_for(self.name, *loaded.aliases)
         self._family = loaded.family
         row_tokens = min(self._family.row_tokens, self.limits.row_tokens)
         buckets = Buckets.for_platform(hardware.platform, row_tokens=row_tokens, exact=settings.exact)
@@ -58,10 +64,13 @@ class Runner:
         self._run_head = partial(in_tiles, partial(_call_head, Flat.of(self._family.head)), size=HEAD_TILE)
         self._running: dict[Job, Decision] = {}
         self._compilations = compilations()
+        if hardware.platform == "cpu":
+            keep_freed_memory()
 
     @classmethod
     def open(cls, settings: Settings) -> "Runner":
         use_compilation_cache()
+        use_one_heap()
         hardware = Hardware.find(settings)
         return cls(load_model(settings, hardware.weight_dtype), settings, hardware)
 
@@ -124,10 +133,13 @@ class Runner:
         """Compile for packs and pictures of up to `tokens`, and answer a request that shares. Returns the range."""
         warmed = compile_up_to(self.engine, tokens or self.engine.buckets.budget)
         questions = {name: WARM_UP_QUESTIONS[name] for name in self._family.dialect.question_types}
-        body = {"state": "The parcel has not come.", "questions": questions}
-        request = parse_request(body, self._family.dialect, Limits())
-        round_ = self._family.encode(request)
-        if max(len(row.tokens) for row in round_.rows) <= self.engine.buckets.row_tokens:
+        for images in ([], [Image.new("RGB", (256, 256))]):
+            body = {"state": "The parcel has not come.", "questions": questions, "images": images}
+            try:
+                request = parse_request(body, self._family.dialect, Limits())
+                round_ = self._family.encode(request)
+            except RequestError:  # this family needs an image, or sees none, or has been given a very low limit
+                continue
             decision = Decision(request, (round_, self.engine.job(round_.rows)))
             self.add(decision)
             while decision.outcome is None:
@@ -149,21 +161,12 @@ class Runner:
         return decision
 
     def _work(self, round_: Round, tenant: str) -> tuple[Round, Job]:
-        lengths = [len(row.tokens) for row in round_.rows]
-        if max(lengths) > self._family.row_tokens:
-            reason = f"more than the {self._family.row_tokens:,} that this model takes"
-            raise TooManyTokensError(f"the state and a question come to {max(lengths):,} tokens, {reason}", ("state",))
-        self._check_limit("row_tokens", max(lengths), "the state and a question come to", ("state",))
-        self._check_limit("asked_tokens", sum(lengths), "the request's rows come to", ("questions",))
         job = self.engine.job(round_.rows, tenant)
-        self._check_limit(
-            "computed_tokens", job.distinct_tokens, "after sharing, the request still has", ("questions",)
-        )
+        if job.distinct_tokens > self.limits.computed_tokens:
+            limit = self.limits.describe("computed_tokens")
+            reason = f"after sharing, the request has {job.distinct_tokens:,} tokens, more than {limit}"
+            raise TooManyTokensError(reason, ("questions",))
         return round_, job
-
-    def _check_limit(self, name: str, tokens: int, subject: str, path: tuple[str, ...]) -> None:
-        if tokens > getattr(self.limits, name):
-            raise TooManyTokensError(f"{subject} {tokens:,} tokens, more than {self.limits.describe(name)}", path)
 
     def _end_round(self, decision: Decision) -> None:
         assert decision.work
@@ -188,6 +191,8 @@ class Runner:
             input_tokens=decision.input_tokens,
             computed_tokens=decision.computed_tokens,
         )
+        if self.calibration:
+            decision.outcome = self.calibration.apply(decision.outcome)
 
 
 @jax.jit

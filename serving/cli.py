@@ -8,11 +8,14 @@ from importlib.metadata import version
 from cyclopts import App
 
 from omnijax.errors import OmnijaxError
+from omnijax.heap import use_one_heap
 from serving.commands.bench_kernels import bench_kernels
 from serving.commands.convert import convert
 from serving.commands.decide import decide
 from serving.commands.doctor import doctor
+from serving.commands.score import score
 from serving.commands.serve import serve
+from serving.commands.train import train
 
 app = App(
     name="omnijax",
@@ -22,12 +25,15 @@ app = App(
 )
 app.command(serve)
 app.command(decide)
+app.command(score)
 app.command(convert)
+app.command(train)
 app.command(doctor)
 app.command(App(name="bench", help="Measure speed on this machine.")).command(bench_kernels, name="kernels")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    use_one_heap()
     try:
         app(arguments)
     except OmnijaxError as error:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 
 from omnijax.model.config import DecoderConfig
@@ -146,4 +147,6 @@ def _end_block(layer: DecoderLayer, norm: RMSNorm, x: Array, pack: Pack, last: A
 def empty_store(config: DecoderConfig, numerics: Numerics, *, pages: int, slots: int) -> Store:
     """Not filled, so that on a CPU the parts that are never used take no memory."""
     shapes = store_shapes(config, numerics.dtype, pages=pages, slots=slots)
-    return jax.jit(lambda: Store(*(lax.empty(part.shape, part.dtype) for part in shapes)))()
+    if jax.default_backend() == "cpu":  # where `lax.empty` writes zeros
+        return Store(*jax.jit(buffer_callback(lambda context, outputs: None, shapes))())
+    return Store(*jax.jit(lambda: [lax.empty(part.shape, part.dtype) for part in shapes])())

@@ -1,5 +1,6 @@
 """Gated DeltaNet: a short convolution, then the gated delta rule, both along each token's ancestors."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from pallas_kernels import gated_delta_rule
 from pallas_kernels.tables import Table
 
 UNIT_EPS = 1e-6
+MEND_TILE = 8
 
 
 class ShortConv(nnx.Module):
@@ -29,17 +31,37 @@ class ShortConv(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "tokens channels"],
-        history: Int[Table, "lines reach"],
-        own: Float[Array, "lines channels"],
+        pack: Pack,
         tails: Float[Array, "layer_tails reach channels"],
         ordinal: Int[Array, ""],
-    ) -> Float[Array, "lines channels"]:
-        """For the lines `own` of `x`, whose rows of `Pack.history` are `history`."""
-        taps = self.weight[...]
-        total = own * taps[-1]
-        for tap in range(len(taps) - 1):
-            total += self._earlier(x, tails, history[:, tap], ordinal) * taps[tap]
-        return jax.nn.silu(total)
+        numerics: Numerics,
+    ) -> Float[Array, "tokens channels"]:
+        history, taps = jnp.asarray(pack.history), self.weight[...]
+
+        def weigh(lines: Sequence[Array]) -> Array:
+            return jax.nn.silu(sum(line * tap for line, tap in zip(lines, taps, strict=True)))
+
+        def gathered(history: Array, own: Array) -> Array:
+            return weigh([*(self._earlier(x, tails, column, ordinal) for column in history.T), own])
+
+        def shifted() -> Array:
+            """A CPU gathers slowly. Most tokens follow their predecessors in the pack, so only the others do."""
+            tokens, reach = history.shape
+            usual = jnp.arange(tokens)[:, None] + jnp.arange(-reach, 0)
+            odd = jnp.any(history != usual, axis=1) & (pack.ranges.first < pack.ranges.last)
+            (places,) = jnp.nonzero(odd, size=tokens + MEND_TILE, fill_value=0)
+
+            def mend(step: Array, result: Array) -> Array:
+                at = lax.dynamic_slice_in_dim(places, step * MEND_TILE, MEND_TILE)
+                return result.at[at].set(gathered(history[at], x[at]))
+
+            result = weigh([jnp.pad(x[: tokens - back], ((back, 0), (0, 0))) for back in range(reach, -1, -1)])
+            return lax.fori_loop(0, -(-odd.sum() // MEND_TILE), mend, result)
+
+        # Exact mode needs one way for all tokens, and a pass without a store may be differentiated.
+        if numerics.exact or not len(tails):
+            return linewise(gathered, numerics, history, x)
+        return lax.platform_dependent(cpu=shifted, default=lambda: gathered(history, x))
 
     def keep_tails(
         self,
@@ -89,12 +111,8 @@ class GatedDeltaNet(nnx.Module):
         """`ordinal` counts the delta layers below this one."""
         projected, log_decay, beta = linewise(partial(self._project, numerics=numerics), numerics, x)
         tails = self.conv1d.keep_tails(projected, pack, store.tails, ordinal)
-
-        def convolve(history: Array, own: Array) -> list[Array]:
-            heads = self._into_heads(self.conv1d(projected, history, own, tails, ordinal))
-            return [part.astype(numerics.dtype) for part in heads]
-
-        query, key, value = linewise(convolve, numerics, pack.history, projected)
+        mixed = self.conv1d(projected, pack, tails, ordinal, numerics)
+        query, key, value = (part.astype(numerics.dtype) for part in linewise(self._into_heads, numerics, mixed))
 
         def own(slots: Table) -> Array:
             stored = SCRATCH_SLOTS + (slots - SCRATCH_SLOTS) * self.layers + ordinal

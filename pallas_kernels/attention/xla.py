@@ -12,8 +12,10 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.loops import repeat
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 
-QUERY_BLOCK = 128
-BLOCKS_PER_STEP = 2
+# Queries a block and key blocks a step. Larger steps run faster, and waste more along a mask's edge.
+SHORT_STEPS = 128, 4
+LONG_STEPS = 256, 8
+LONG_FROM = 1024
 FLOOR = -1e30  # finite, so that a query which has seen no key yet subtracts no infinity
 
 _product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
@@ -51,7 +53,8 @@ def attention(
     group = heads // kv_heads
     if tokens == 0:
         return query
-    block = PAGE_SIZE if exact else min(QUERY_BLOCK, tokens)
+    block, blocks_per_step = (PAGE_SIZE, 1) if exact else LONG_STEPS if tokens >= LONG_FROM else SHORT_STEPS
+    block = block if exact else -(-tokens // -(-tokens // block))
     origins = [] if pages is None else [_stored_blocks(pages)]
     origins.append(_own_blocks(key, value, ranges))
 
@@ -62,7 +65,7 @@ def attention(
         zeros = jnp.zeros(queries.shape[:2], jnp.float32)
         softmax = _Softmax(zeros + FLOOR, zeros, jnp.zeros(queries.shape, jnp.float32))
         for blocks in origins:
-            per_step = 1 if exact else min(BLOCKS_PER_STEP, len(blocks.place))
+            per_step = min(blocks_per_step, len(blocks.place))
             step, steps = _steps(queries, start + jnp.arange(block), blocks, per_step)
             most = -(-len(blocks.place) // per_step) if static_bounds else None
             softmax = repeat(step, softmax, steps, most=most)

@@ -37,16 +37,17 @@ def delta_rule(
     """`static_bounds` gives a loop that has a reverse derivative, and that takes as long as the table has room."""
     count, size = len(query), table.chunk_size
     table = jax.tree.map(jnp.asarray, table)
-    # A chunk at the end of the pack reads and writes a whole window.
-    tokens = _Tokens(*(_extend(x, size) for x in (query, key, value, log_decay, beta)))
+    tokens = _Tokens(*(_extend(x, max(size - count, 0)) for x in (query, key, value, log_decay, beta)))
     output = jnp.zeros(tokens.value.shape, jnp.float32)
 
     def load(states: States, slot: Array) -> State:
         return jnp.where(slot == NO_SLOT, 0, lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False))
 
     def advance(chunk: Array, state: State, output: Array) -> tuple[State, Array]:
-        start = table.chunk_start[chunk]
-        real = jnp.arange(size) < table.chunk_length[chunk]
+        # A chunk near the end of the pack lies late in its window.
+        start = jnp.minimum(table.chunk_start[chunk], len(output) - size)
+        offset = start + jnp.arange(size) - table.chunk_start[chunk]
+        real = (offset >= 0) & (offset < table.chunk_length[chunk])
         result, state = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)))
         result = jnp.where(real[:, None, None], result, lax.dynamic_slice_in_dim(output, start, size))
         return state, lax.dynamic_update_slice_in_dim(output, result, start, 0)
@@ -105,12 +106,15 @@ def _chunk(state: State, tokens: _Tokens) -> tuple[Float[Array, "chunk value_hea
     decay = jnp.where(row >= column, jnp.exp(between), 0)
     from_start = jnp.exp(between[..., :1] + log_decay[:, :1, None])
 
-    both = jnp.concatenate([key, query], axis=1)
-    overlap = jnp.repeat(_product("hid,hjd->hij", both, key), group, axis=0)
-    recalled = _product("hid,hdv->hiv", jnp.repeat(both, group, axis=0), state)
-    inverse = _unit_lower_inverse(overlap[:, :size] * decay * beta[..., None])
-    update = _product("hij,hjv->hiv", inverse, beta[..., None] * (value - from_start * recalled[:, :size]))
-    output = from_start * recalled[:, size:] + _product("hij,hjv->hiv", overlap[:, size:] * decay, update)
+    def overlap(lines: Array) -> Array:
+        return jnp.repeat(_product("hid,hjd->hij", lines, key), group, axis=0) * decay
+
+    def recalled(lines: Array) -> Array:
+        return from_start * _product("hid,hdv->hiv", jnp.repeat(lines, group, axis=0), state)
+
+    inverse = _unit_lower_inverse(overlap(key) * beta[..., None])
+    update = _product("hij,hjv->hiv", inverse, beta[..., None] * (value - recalled(key)))
+    output = recalled(query) + _product("hij,hjv->hiv", overlap(query), update)
     faded = jnp.repeat(key, group, axis=0) * decay[:, -1, :, None]
     return output.swapaxes(0, 1), from_start[:, -1:] * state + _product("hid,hiv->hdv", faded, update)
 
@@ -134,6 +138,6 @@ def _extend(array: Array, lines: int) -> Array:
 
 
 def _window(array: Array, start: Array, real: Array) -> Array:
-    """Lines past a ragged end read as zeros, which leave the state as it was."""
+    """Lines outside the chunk read as zeros, which leave the state as it was."""
     lines = lax.dynamic_slice_in_dim(array, start, len(real))
     return jnp.where(real.reshape(-1, *[1] * (array.ndim - 1)), lines, 0)
