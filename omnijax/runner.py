@@ -46,7 +46,7 @@ class Runner:
     def __init__(self, loaded: LoadedModel, settings: Settings, hardware: Hardware) -> None:
         self.loaded, self.settings, self.numerics = loaded, settings, hardware.numerics
         self.name, self.description, self.release_date = loaded.name, loaded.description, loaded.release_date
-        self.limits = settings.limits
+        self.hardware, self.limits = hardware, settings.limits
         self.calibration = settings.calibration if isinstance(settings.calibration, Calibration) else None
         if self.calibration:
             self.calibration.warn_unless_for(self.name, *loaded.aliases)
@@ -107,6 +107,9 @@ class Runner:
         self.engine.trim()
         return [decision for decision in decisions if decision.outcome is not None]
 
+    def decide(self, body: object) -> Response:
+        return self._see_through(self.prepare(body))
+
     def stream(self, bodies: Iterable[object]) -> Generator[Response | OmnijaxError, None, None]:
         """Each request's response or error, in order. It reads only as far ahead as it takes to fill the packs."""
         window: deque[Decision] = deque()
@@ -140,17 +143,19 @@ class Runner:
                 round_ = self._family.encode(request)
             except RequestError:  # this family needs an image, or sees none, or has been given a very low limit
                 continue
-            decision = Decision(request, (round_, self.engine.job(round_.rows)))
-            self.add(decision)
-            while decision.outcome is None:
-                self.step()
-            decision.result()
+            self._see_through(Decision(request, (round_, self.engine.job(round_.rows))))
         self.engine.forget()
         return warmed
 
     def counters(self) -> dict[str, int]:
         counts = {name: self.engine.counts[name] for name in COUNTERS}
         return counts | {"cache_bytes": self.engine.cache_bytes, "compilations": self._compilations.count}
+
+    def _see_through(self, decision: Decision) -> Response:
+        self.add(decision)
+        while decision.outcome is None:
+            self.step()
+        return decision.result()
 
     def _start(self, body: object) -> Decision:
         try:
