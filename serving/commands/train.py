@@ -1,0 +1,55 @@
+"""`omnijax train`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter, validators
+
+from omnijax.research.recipe import Recipe
+from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
+
+DEFAULT_RECIPE = Recipe()
+
+
+def train(
+    data: Path,
+    /,
+    *,
+    output: Annotated[Path, Parameter(alias="-o")],
+    minutes: Annotated[float | None, Parameter(validator=validators.Number(gte=0))] = None,
+    recipe: Annotated[Recipe, Parameter(name="*", group=Group("Recipe", sort_key=0))] = DEFAULT_RECIPE,
+    flags: ModelFlags = DEFAULT_FLAGS,
+) -> None:
+    """Fine-tune a model's LoRA and head on labelled requests. If it is stopped, the same command goes on.
+
+    Parameters
+    ----------
+    data
+        JSONL: {"request": ..., "labels": {question: answer}} on each line.
+    output
+        A new folder for the result, which loads with --model. Until then the run is kept in OUTPUT.training.
+    minutes
+        Stop after about this long.
+    """
+    from omnijax.checkpoints.orbax import check_destination
+    from omnijax.research.examples import read_lines
+
+    check_destination(output)  # a typo should not wait for the model
+    if data.is_file() or not data.exists():  # a pipe can be read only once
+        read_lines(data, flags.limits)
+
+    from omnijax.api import Model
+    from omnijax.research import training
+    from omnijax.runner import Runner
+
+    model = Model(Runner.open(flags.settings()))
+    try:
+        result = training.train(model, data, output, recipe, minutes=minutes)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(130)
+    if result.finished:
+        print(f"Done. Load it with --model {output}", file=sys.stderr)
+    else:
+        print(f"Stopped after step {len(result.losses):,}. Run the same command to go on.", file=sys.stderr)
