@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from omnijax.answers import Response
+from omnijax.calibration import Calibration
 from omnijax.errors import OmnijaxError
 from omnijax.families.saving import save_model
 from omnijax.limits import Limits
@@ -69,6 +70,7 @@ def load(
     exact: bool = False,
     cache_mb: int = Settings.cache_mb,
     readout: Readout | None = None,
+    calibration: Calibration | str | Path | None = None,
     kernels: Kernels = "auto",
     limits: Limits | None = None,
 ) -> Model:
@@ -81,6 +83,7 @@ def load(
         exact=exact,
         cache_mb=cache_mb,
         readout=readout,
+        calibration=calibration,
         kernels=kernels,
         limits=limits or Limits(),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
+from omnijax.calibration import Calibration
 from omnijax.limits import Limits
 from pallas_kernels import Kernels
 
@@ -26,6 +27,8 @@ class Settings:
     """Memory for what is kept from one request to the next; 0 keeps nothing."""
     readout: Readout | None = None
     """How a chat model's answer is read."""
+    calibration: Calibration | str | Path | None = None
+    """A correction to the probabilities, or the file that holds one."""
     kernels: Kernels = "auto"
     limits: Limits = field(default_factory=Limits)
 
@@ -36,3 +39,5 @@ class Settings:
                 raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}")
         if self.cache_mb < 0:
             raise ValueError(f"cache_mb is {self.cache_mb}; it must be 0 or more")
+        if isinstance(self.calibration, str | Path):  # read now: a typo should not wait for the model
+            object.__setattr__(self, "calibration", Calibration.load(self.calibration))

@@ -1,6 +1,7 @@
 """The flags of every command that loads a model."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Group, Parameter, validators
@@ -37,6 +38,8 @@ class ModelFlags:
     """Memory for what is kept from one request to the next; 0 keeps nothing."""
     readout: Literal["letters", "text"] | None = None
     """How a chat model's answer is read: from its options' letters, or from their text."""
+    calibration: Path | None = None
+    """A file from `omnijax calibrate`, which corrects every probability."""
     kernels: Literal["auto", "pallas", "xla", "interpret"] = "auto"
     """Which attention and delta rule run: the Pallas GPU kernels, or plain XLA."""
     limits: Annotated[Limits, Parameter(name="*", group=LIMITS, name_transform=_limit_flag)] = DEFAULT_LIMITS

@@ -1,0 +1,74 @@
+"""What makes a model the same model: its weights, and how it answers."""
+
+import hashlib
+import zlib
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from omnijax.calibration import Calibration, log_probabilities
+from omnijax.errors import OmnijaxError
+
+if TYPE_CHECKING:
+    from omnijax.runner import Runner
+
+PROBES = {
+    "choice": {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "delivery": "Parcels"}},
+    "noul": {"type": "noul", "instructions": "Is it late?"},
+    "score": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "high"]},
+}
+PROBE_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
+"""In log-probability: what rounding on another machine may do."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    name: str
+    weights: str
+    dtype: str
+    calibration: Calibration | None
+    probes: dict[str, list[float]]
+    """The answers to a fixed request. They change with the tokenizer, the prompts and the model's own settings."""
+
+    @classmethod
+    def of(cls, runner: "Runner") -> "Identity":
+        bodies = [{"state": "The parcel has not come.", "questions": {kind: probe}} for kind, probe in PROBES.items()]
+        outcomes = dict(zip(PROBES, runner.stream(bodies), strict=True))
+        runner.engine.forget()
+        probes = {
+            kind: log_probabilities(outcome["answers"][kind]).tolist()
+            for kind, outcome in outcomes.items()
+            if not isinstance(outcome, OmnijaxError)
+        }
+        return cls(
+            runner.name, _weights_digest(runner), np.dtype(runner.numerics.dtype).name, runner.calibration, probes
+        )
+
+    def difference(self, earlier: "Identity") -> str | None:
+        if self.name != earlier.name:
+            return f"it was {earlier.name}, and is {self.name}"
+        if self.dtype != earlier.dtype:
+            return f"it ran in {earlier.dtype}, and runs in {self.dtype}"
+        if self.weights != earlier.weights:
+            return "its weights, or the precision in which they are kept, are not the same"
+        if self.calibration != earlier.calibration:
+            return "its calibration is not the same"
+        for kind in self.probes.keys() & earlier.probes.keys():
+            if not np.allclose(self.probes[kind], earlier.probes[kind], rtol=0, atol=PROBE_TOLERANCE[self.dtype]):
+                return "it answers differently: its tokenizer, prompts, settings or --readout are not the same"
+        return None
+
+
+def _weights_digest(runner: "Runner") -> str:
+    import jax
+    from flax import nnx
+
+    loaded = runner.loaded
+    modules = [*loaded.decoders.values(), *loaded.towers.values(), loaded.family.head]
+    arrays = [array for module in modules if module is not None for array in jax.tree.leaves(nnx.state(module))]
+    digest = hashlib.sha256()
+    for array in {id(array): array for array in arrays}.values():  # adapters share their base's arrays
+        # jax keeps the host's copy of an array for as long as the array lives, so fetch a short-lived twin.
+        values = np.asarray(array if jax.default_backend() == "cpu" and len(array.devices()) == 1 else array.copy())
+        digest.update(f"{values.shape} {zlib.crc32(values.reshape(-1).view(np.uint8))};".encode())
+    return digest.hexdigest()

@@ -1,0 +1,87 @@
+"""The JSONL file to which results are appended. Its whole lines are the only record of how far a run has come."""
+
+import os
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from omnijax.errors import OmnijaxError
+from omnijax.research.scoring.results import Result, decode_result, encode_result
+
+
+class Journal:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self._file = path, file
+        self._whole_bytes = 0
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path) -> Generator["Journal"]:
+        """Holds it against other runs. If it is new and stays empty, it is not left behind."""
+        is_new = not path.exists()
+        try:
+            file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise OmnijaxError(f"cannot write {path}: {error.strerror}") from None
+        with file:
+            _lock(file, path)
+            journal = cls(path, file)
+            try:
+                yield journal
+            except BaseException:
+                if is_new and not journal.size:
+                    path.unlink(missing_ok=True)
+                raise
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def read(self) -> Iterator[Result]:
+        """The results before any torn end: half a line after a kill or a full disk, or zeros after a power cut."""
+        self._whole_bytes, size = 0, self.size
+        with self.path.open("rb") as file:
+            number = 0
+            while self._whole_bytes < size and (line := file.readline()).endswith(b"\n") and b"\0" not in line:
+                number += 1
+                if (result := decode_result(line)) is None:
+                    raise OmnijaxError(f"{self.path}, line {number}: this is not a result; --overwrite starts again")
+                self._whole_bytes += len(line)
+                yield result
+
+    def cut_unread(self) -> None:
+        """Keep only what `read` has given."""
+        if self.size > self._whole_bytes:
+            with self._writing():
+                self._file.truncate(self._whole_bytes)
+
+    def append(self, result: Result) -> None:
+        data = memoryview(encode_result(result))
+        with self._writing():
+            while data:
+                data = data[self._file.write(data) :]
+
+    def sync(self) -> None:
+        with self._writing():
+            os.fsync(self._file.fileno())
+
+    @contextmanager
+    def _writing(self) -> Generator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OmnijaxError(f"cannot write {self.path}: {error.strerror}; the same command will resume") from None
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    with suppress(OSError):  # some network file systems have no locks
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OmnijaxError(f"another run is writing {path}") from None

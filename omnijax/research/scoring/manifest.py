@@ -1,0 +1,45 @@
+"""The small file beside a run's results that says what they were made from."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from omnijax.errors import OmnijaxError
+from omnijax.files import replacing
+from omnijax.research.scoring.identity import Identity
+from omnijax.research.scoring.results import VERSION
+
+FORMAT = "omnijax-results"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    input_digest: str
+    records: int
+    model: Identity
+    failed: int | None = None
+    """How many results are errors. None until the run has finished."""
+
+    @staticmethod
+    def path_for(output: Path) -> Path:
+        return output.with_name(f"{output.name}.run")
+
+    @classmethod
+    def beside(cls, output: Path) -> "Manifest | None":
+        path = cls.path_for(output)
+        try:
+            fields = json.loads(path.read_bytes())
+            if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+                raise ValueError("it is some other file")
+            if (version := fields.get("version")) != VERSION:
+                raise OmnijaxError(f"{path} has format version {version}, and this omnijax reads {VERSION}: upgrade it")
+            return msgspec.convert(fields, cls)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise OmnijaxError(f"cannot read {path}, the record of an earlier run: {error}") from None
+
+    def save_beside(self, output: Path) -> None:
+        fields = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(self)}
+        with replacing(self.path_for(output)) as draft:
+            draft.write_text(json.dumps(fields, indent=2) + "\n")

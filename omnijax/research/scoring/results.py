@@ -1,0 +1,71 @@
+"""A record's result, `{"id", "response"}` or `{"id", "error"}`, and the stream of them from a model."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+
+from omnijax.errors import (
+    BodyTooLargeError,
+    InferenceError,
+    OmnijaxError,
+    RequestError,
+    TooManyTokensError,
+    UnknownNameError,
+)
+from omnijax.request import Json
+from omnijax.research.records import Record
+
+VERSION = 1
+"""Of results and of the record beside them. A line of results that names no version is of the first."""
+ERROR_TYPES = {
+    TooManyTokensError: "max_tokens_exceeded",
+    BodyTooLargeError: "request_too_large",
+    UnknownNameError: "api_usage_error",
+    InferenceError: "inference_error",
+}
+
+Result = dict[str, Json]
+Stream = Callable[[Iterable[object]], Iterator[Mapping[str, Json] | OmnijaxError]]
+"""Each request's response or error, in order, as `Runner.stream` gives them."""
+
+
+def results_of(records: Iterable[Record], stream: Stream) -> Generator[Result]:
+    waiting: deque[Record] = deque()
+
+    def requests() -> Iterator[object]:
+        # A bad line goes through too, as None: the stream then keeps its place, and bounds how many can wait.
+        for record in records:
+            waiting.append(Record(record.line, record.id, error=record.error))
+            yield record.request
+
+    for outcome in stream(requests()):
+        record = waiting.popleft()
+        outcome = record.error or outcome
+        if isinstance(outcome, OmnijaxError):
+            yield {"id": record.id, "error": _describe(outcome, record.line)}
+        else:
+            yield {"id": record.id, "response": outcome}
+
+
+def encode_result(result: Result) -> bytes:
+    text = json.dumps(result, ensure_ascii=False, separators=(",", ":"))
+    for line_break in "\x85\u2028\u2029":  # valid in JSON, but some readers of lines split there
+        text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def decode_result(line: bytes | str) -> Result | None:
+    """None for anything else."""
+    try:
+        result = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    is_result = (
+        isinstance(result, dict) and "id" in result and isinstance(result.get("error", result.get("response")), dict)
+    )
+    return result if is_result else None
+
+
+def _describe(error: OmnijaxError, line: int) -> dict[str, Json]:
+    path = list(error.path) if isinstance(error, RequestError) else []
+    return {"line": line, "type": ERROR_TYPES.get(type(error), "invalid_request"), "message": str(error), "path": path}

@@ -1,0 +1,41 @@
+"""Whatever turns records into results: a model in this process, or many on a cluster."""
+
+from collections.abc import Generator
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Protocol
+
+from omnijax.research.scoring.identity import Identity
+from omnijax.research.scoring.results import Result, results_of
+from omnijax.research.scoring.sources import Source
+from omnijax.settings import Settings
+
+if TYPE_CHECKING:
+    from omnijax.runner import Runner
+
+
+class Scorer(Protocol):
+    def identity(self) -> Identity: ...
+
+    def results(self, source: Source, start: int = 0) -> Generator[Result]:
+        """One for each record from `start` on, in order."""
+        ...
+
+
+class LocalScorer:
+    """The model is loaded when it is first needed, after the files have been checked."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def runner(self) -> "Runner":
+        from omnijax.runner import Runner
+
+        return Runner.open(self._settings)
+
+    def identity(self) -> Identity:
+        return Identity.of(self.runner)
+
+    def results(self, source: Source, start: int = 0) -> Generator[Result]:
+        return results_of(islice(source.records(), start, None), self.runner.stream)

@@ -1,0 +1,43 @@
+"""The flags of every command that reads a file of requests or a table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from omnijax.limits import Limits
+
+if TYPE_CHECKING:
+    from omnijax.research.scoring.sources import Source
+
+SOME_FAILED = 3
+"""The exit status when the command ran to its end, but not every line could be used."""
+
+
+@Parameter(name="*", group=Group("Tables (CSV, TSV, Parquet)", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class TableFlags:
+    questions: Path | None = None
+    """A JSON file with the questions to ask of every row, written as in a request."""
+    state_column: Annotated[list[str] | None, Parameter(negative="")] = None
+    """The column that holds the state; by default, "state". Repeat it to make an object of several."""
+    image_column: Annotated[list[str] | None, Parameter(negative="")] = None
+    """A column of images: paths from the table's folder, data URLs, or bytes. May be repeated."""
+    id_column: str | None = None
+    """The column that names a row in the results; by default "id", or else the line number."""
+
+    def source(self, path: Path, limits: Limits) -> "Source":
+        from omnijax.research.scoring.sources import open_source
+
+        return open_source(
+            path,
+            limits,
+            questions=self.questions,
+            state_columns=self.state_column or (),
+            image_columns=self.image_column or (),
+            id_column=self.id_column,
+        )
+
+
+NO_TABLE = TableFlags()
