@@ -10,9 +10,11 @@ from cyclopts import App
 from omnijax.errors import OmnijaxError
 from omnijax.heap import use_one_heap
 from serving.commands.bench_kernels import bench_kernels
+from serving.commands.calibrate import calibrate
 from serving.commands.convert import convert
 from serving.commands.decide import decide
 from serving.commands.doctor import doctor
+from serving.commands.evaluate import evaluate
 from serving.commands.score import score
 from serving.commands.serve import serve
 from serving.commands.train import train
@@ -26,6 +28,8 @@ app = App(
 app.command(serve)
 app.command(decide)
 app.command(score)
+app.command(evaluate, name="eval")
+app.command(calibrate)
 app.command(convert)
 app.command(train)
 app.command(doctor)

@@ -1,5 +1,7 @@
-"""The flags of every command that reads a file of requests or a table."""
+"""What the commands that read a file of requests or a table share: their flags, and their exit status."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +13,7 @@ from omnijax.limits import Limits
 if TYPE_CHECKING:
     from omnijax.research.scoring.sources import Source
 
+SHOWN_FAILURES = 10
 SOME_FAILED = 3
 """The exit status when the command ran to its end, but not every line could be used."""
 
@@ -41,3 +44,11 @@ class TableFlags:
 
 
 NO_TABLE = TableFlags()
+
+
+def exit_if_left_out(failures: Sequence[str]) -> None:
+    if failures:
+        count = "1 line was" if len(failures) == 1 else f"{len(failures):,} lines were"
+        more = ["…"] if len(failures) > SHOWN_FAILURES else []
+        print(f"{count} left out:", *failures[:SHOWN_FAILURES], *more, sep="\n  ", file=sys.stderr)
+        sys.exit(SOME_FAILED)
