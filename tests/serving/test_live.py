@@ -14,7 +14,7 @@ from omnijax.runner import Runner
 from omnijax.settings import Settings
 from tests.protocol.mutations import mutated_json
 from tests.protocol.pictures import data_url, picture_file
-from tests.serving.hosting import QUESTIONS, ROUTE, body, served, url_of
+from tests.serving.hosting import QUESTIONS, ROUTE, body, served
 from tests.tiny import WRITERS
 
 IMAGE = data_url(picture_file("PNG", "red"))
@@ -74,11 +74,18 @@ def test_every_family_takes_or_names_damage(tmp_path, family):
     assert min(outcomes["taken"], outcomes["refused"]) > 10
 
 
+@pytest.fixture(scope="module")
+def warm_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    with served(folder, "--model", WRITERS["chat"](folder / "model"), "--dtype=float32", "--cache-mb=4") as server:
+        yield server
+
+
 @pytest.mark.slow
-def test_schemathesis_finds_nothing(live, tmp_path):
+def test_schemathesis_finds_nothing(warm_server, tmp_path):
     pytest.importorskip("schemathesis")
     # A request can fit the schema and still name no known model or hold no image, and families take more than it lists.
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url_of(live)}/schema/openapi.json", "--seed=0"]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{warm_server.url}/schema/openapi.json", "--seed=0"]
     command += [
         "--checks=all",
         "--exclude-checks=positive_data_acceptance,negative_data_rejection",
@@ -92,13 +99,14 @@ def test_schemathesis_finds_nothing(live, tmp_path):
 
 
 @pytest.mark.slow
-def test_jevbench_finds_answers_independent_of_their_batch(tmp_path):
+def test_jevbench_finds_answers_independent_of_their_batch(warm_server, tmp_path):
     pytest.importorskip("jevbench")
-    with served(tmp_path, "--model", WRITERS["open-jev"](tmp_path / "model"), "--dtype", "float32") as server:
-        command = [sys.executable, "-m", "jevbench", "eval", "--url", server.url + ROUTE, "--model", "jev-latest"]
-        command += ["--suite", "examples", "--no-cache", "--tolerance", "1e-4", "--out", "report.json"]
-        subprocess.run(command, cwd=tmp_path, check=True)
+    earlier = len(warm_server.log("request"))
+    command = [sys.executable, "-m", "jevbench", "eval", "--url", warm_server.url + ROUTE, "--model", "jev-latest"]
+    command += ["--suite", "examples", "--no-cache", "--tolerance", "1e-4", "--out", "report.json"]
+
+    subprocess.run(command, cwd=tmp_path, check=True)
 
     report = json.loads((tmp_path / "report.json").read_text())
-    assert {entry["status"] for entry in server.log("request")} == {200}
-    print(json.dumps(report)[:3000])
+    assert {entry["status"] for entry in warm_server.log("request")[earlier:]} == {200}
+    assert report["scores"]["pillars"]["BAT"] == 1
