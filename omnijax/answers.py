@@ -6,12 +6,20 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float
 
+from omnijax.display import bars, table_rows
 from omnijax.errors import InferenceError
 from omnijax.request import Json, Question, Request
 
 
 class Response(dict[str, Json]):
     """The body of a `/v1/systemone` response, as plain JSON values: `model`, `answers` and `usage`."""
+
+    def table(self) -> list[dict[str, Json]]:
+        """`question`, `type`, `option` and `probability` for every option, as `pandas.DataFrame` takes them."""
+        return table_rows(self)
+
+    def _repr_html_(self) -> str:
+        return bars(self)
 
 
 def build_response(

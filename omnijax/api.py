@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class Model:
 
     def save(self, folder: str | Path) -> None:
         """Write a checkpoint that `load` reads with no other file. `folder` must be new or empty."""
-        save_model(self._runner.loaded, folder)
+        save_model(replace(self._runner.loaded, calibrations=self._runner.calibrations), folder)
 
     def _responses(self, requests: Iterable[Mapping[str, Json]]) -> Iterator[Response]:
         outcomes = self._runner.stream(requests)
@@ -72,6 +73,7 @@ def load(
     readout: Readout | None = None,
     calibration: Calibration | str | Path | None = None,
     kernels: Kernels = "auto",
+    tensor_parallel: int = 1,
     limits: Limits | None = None,
 ) -> Model:
     """Load a hub id, a folder, or "starter". The arguments are the command line's model flags."""
@@ -85,6 +87,7 @@ def load(
         readout=readout,
         calibration=calibration,
         kernels=kernels,
+        tensor_parallel=tensor_parallel,
         limits=limits or Limits(),
     )
     return Model(Runner.open(settings))

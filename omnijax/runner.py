@@ -50,6 +50,7 @@ class Runner:
         self.calibration = settings.calibration if isinstance(settings.calibration, Calibration) else None
         if self.calibration:
             self.calibration.warn_unless_for(self.name, *loaded.aliases)
+        self.calibrations = (*loaded.calibrations, *filter(None, [self.calibration]))
         self._family = loaded.family
         row_tokens = min(self._family.row_tokens, self.limits.row_tokens)
         buckets = Buckets.for_platform(hardware.platform, row_tokens=row_tokens, exact=settings.exact)
@@ -196,8 +197,8 @@ class Runner:
             input_tokens=decision.input_tokens,
             computed_tokens=decision.computed_tokens,
         )
-        if self.calibration:
-            decision.outcome = self.calibration.apply(decision.outcome)
+        for calibration in self.calibrations:
+            decision.outcome = calibration.apply(decision.outcome)
 
 
 @jax.jit

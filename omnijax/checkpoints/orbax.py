@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from omnijax.calibration import Calibration
 from omnijax.checkpoints.checkpoint import Checkpoint, Finite
 from omnijax.checkpoints.orbax_source import Source
 from omnijax.checkpoints.tensors import Stored
@@ -34,6 +35,7 @@ class About(Struct):
     description: str
     release_date: str
     readout: Literal["letters", "text"] | None
+    calibrations: tuple[Calibration, ...]
 
 
 class SavedAdapter(Struct):

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from jaxtyping import Int
@@ -30,6 +31,15 @@ class PrefixCache:
         self.forest = Forest(self._inherit)
         self._exact = exact
         self._by_age: OrderedDict[Node, None] = OrderedDict()
+        self.pins: WeakKeyDictionary[object, Node] = WeakKeyDictionary()
+        """The nodes that are not evicted for as long as their owners live."""
+
+    def is_pinned(self, node: Node) -> bool:
+        return bool(self.pins) and node in self.pins.values()
+
+    def unpinned_pages(self) -> int:
+        pinned = {page for node in self.pins.values() if node.prefix for page in node.prefix.pages.tolist()}
+        return self.pool.pages - len(pinned)
 
     def reserve(self, reservation: Reservation, node: Node, *, preempt: bool = False) -> bool:
         """Find room to keep `node`. With `preempt`, waiting rows may lose their prefixes, and compute them again."""
@@ -95,6 +105,8 @@ class PrefixCache:
 
     def evict(self, node: Node) -> None:
         assert node.prefix
+        if self.is_pinned(node):
+            return
         self.pool.release(node.prefix)
         node.prefix = None
         del self._by_age[node]

@@ -23,10 +23,15 @@ from omnijax.model.decoder import Decoder
 from omnijax.model.layers import Numerics
 from omnijax.model.pack import Pack
 from omnijax.model.vision import VisionTower
+from pallas_kernels.tables import PAGE_SIZE
 
 MEMO_SHARE = 8
 """One part in so many of the cache is for pictures' tokens and remembered rows."""
 MEMO_ENTRY_BYTES = 512
+UNPINNED_SLOTS = 2
+"""A long row goes from one slot to another, pack by pack."""
+UNPINNED_PAGES = 32
+PINS_FILL_STORE = "the states that are held fill the store: release one, or raise cache_mb"
 
 
 class Engine:
@@ -48,7 +53,12 @@ class Engine:
         memo_bytes = cache_bytes // MEMO_SHARE if reuse else 0
         prefix_bytes = cache_bytes - memo_bytes if reuse else 0
         self._new_pool = partial(
-            Pool, self.config, numerics.dtype, cache_bytes=prefix_bytes, row_pages=buckets.listed_pages
+            Pool,
+            self.config,
+            numerics.dtype,
+            cache_bytes=prefix_bytes,
+            row_pages=buckets.listed_pages,
+            devices=numerics.devices,
         )
         self._memo: LRUCache = LRUCache(memo_bytes, getsizeof=_memo_size)
         self._reuse = reuse
@@ -89,6 +99,38 @@ class Engine:
             else:
                 forest.insert(task, task)
         self.counts.update(cache_hits=job.cached_tokens > 0, cached_tokens=job.cached_tokens)
+        if self._cache.pins and any(self._pages_needed(task) > self._cache.unpinned_pages() for task in job.waiting):
+            job.error = InferenceError(PINS_FILL_STORE)
+            self._retire(list(job.waiting))
+
+    def pin(self, owner: object, job: Job) -> None:
+        """Keep the one row of `job`, just added and hinted at its end, until `owner` is unpinned or gone."""
+        if job.error:
+            raise job.error
+        cache, (task,) = self._cache, job.waiting
+        node = cache.forest.leaf(task)
+        if not cache.is_pinned(node):
+            slots_left = cache.pool.slots - len({node, *cache.pins.values()})
+            pages_left = cache.unpinned_pages() - self._pages_needed(task)
+            if (cache.pool.slots and slots_left < UNPINNED_SLOTS) or pages_left < UNPINNED_PAGES:
+                raise InferenceError(PINS_FILL_STORE)
+        cache.pins[owner] = node
+        if node.prefix:
+            self._retire([task])
+
+    def has_pinned(self, owner: object) -> bool:
+        """A pin is lost with the store: when a pass fails, or is interrupted."""
+        return owner in self._cache.pins and self._cache.pins[owner].prefix is not None
+
+    def unpin(self, owner: object) -> None:
+        self._cache.pins.pop(owner, None)
+        self.trim()
+
+    def _pages_needed(self, task: Task) -> int:
+        """At most, beside those that are pinned."""
+        row = list(self._cache.forest.leaf(task).upwards())
+        pinned = (node.end for node in row if self._cache.is_pinned(node) and node.end <= task.missing[0])
+        return (row[0].end - next(pinned, 0)) // PAGE_SIZE + 2
 
     def drop(self, job: Job) -> None:
         if job in self._jobs:
@@ -171,6 +213,7 @@ class Engine:
         """Nothing of the pack is kept. If several jobs were in it, each runs again by itself."""
         self._cache.cancel(plan.reservation)
         if self.device.lost_store:
+            self._cache.pins.clear()
             self._cache.clear()
         for job in plan.jobs:
             job.alone = True

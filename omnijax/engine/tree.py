@@ -108,6 +108,9 @@ class Forest:
         self._on_split(upper, node)
         return upper
 
+    def leaf(self, task: Task) -> Node:
+        return self._leaves[task]
+
     def path(self, task: Task) -> list[Node]:
         """What must be computed for `task`: from the deepest stored prefix before its first missing position."""
         nodes = []

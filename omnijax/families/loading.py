@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from omnijax.calibration import Calibration
 from omnijax.checkpoints.checkpoint import Checkpoint
 from omnijax.checkpoints.hub import UnavailableError
 from omnijax.checkpoints.lora import adapted
@@ -23,6 +25,7 @@ from omnijax.families.family import Family
 from omnijax.families.registry import recognise
 from omnijax.model.decoder import Decoder
 from omnijax.model.layers import Lora
+from omnijax.model.sharding import device_mesh
 from omnijax.model.vision import VisionTower
 from omnijax.settings import Readout, Settings
 
@@ -52,6 +55,8 @@ class LoadedModel:
     source: Source | None = None
     """With `readout`, what it takes to make the family again."""
     readout: Readout | None = None
+    calibrations: tuple[Calibration, ...] = ()
+    """Those that it was saved with. They are part of the model, so any other applies after them."""
 
 
 def load_model(settings: Settings, weight_dtype: WeightDtype) -> LoadedModel:
@@ -82,7 +87,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, weight_dtype: WeightDtype)
     for notice in blueprint.notices:
         log.warning(notice)
     name = blueprint.name or checkpoint.name
-    decoders, towers = read_weights(blueprint, weight_dtype, name)
+    decoders, towers = read_weights(blueprint, weight_dtype, name, mesh=device_mesh(settings.tensor_parallel))
     aliases = dict.fromkeys((checkpoint.name, checkpoint.name.rpartition("/")[2], *blueprint.aliases))
     return LoadedModel(
         name=name,
@@ -107,7 +112,9 @@ def _load_saved(checkpoint: Checkpoint, settings: Settings, weight_dtype: Weight
         blueprint = recognise(published, replace(settings, base=base, readout=readout))
     for notice in blueprint.notices:
         log.warning(notice)
-    decoders, towers = read_weights(blueprint, weight_dtype, about.name, saved)
+    decoders, towers = read_weights(
+        blueprint, weight_dtype, about.name, saved, mesh=device_mesh(settings.tensor_parallel)
+    )
     aliases = tuple(alias for alias in dict.fromkeys((checkpoint.name, *about.aliases)) if alias != about.name)
     return LoadedModel(
         about.name,
@@ -119,6 +126,7 @@ def _load_saved(checkpoint: Checkpoint, settings: Settings, weight_dtype: Weight
         towers,
         saved.source,
         readout,
+        about.calibrations,
     )
 
 
@@ -130,7 +138,7 @@ def abstract_backbone(blueprint: Blueprint, dtype: DTypeLike) -> tuple[Decoder, 
 
 
 def read_weights(
-    blueprint: Blueprint, weight_dtype: WeightDtype, title: str, saved: Saved | None = None
+    blueprint: Blueprint, weight_dtype: WeightDtype, title: str, saved: Saved | None = None, *, mesh: Mesh | None = None
 ) -> tuple[dict[str | None, Decoder], dict[str | None, VisionTower]]:
     """Reads the published files, or else `saved`. The family's head is filled in place."""
     decoder, tower = abstract_backbone(blueprint, np.float32)
@@ -142,7 +150,7 @@ def read_weights(
         loras, transfers = match_saved(saved, backbone | ({} if head is None else {"head": head}))
     else:
         loras, transfers = _match_published(blueprint, backbone, title)
-    fill(transfers, title)
+    fill(transfers, title, mesh)
 
     decoders = {key: adapted("decoder", decoder, loras[key]) for key in loras}
     return decoders, {key: adapted("tower", tower, loras[key]) for key in loras} if tower else {}

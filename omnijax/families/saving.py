@@ -16,5 +16,7 @@ def save_model(model: LoadedModel, folder: str | Path) -> None:
     adapters, arrays = named_arrays(
         {adapter: {root: part for root, part in own.items() if part is not None} for adapter, own in parts.items()}
     )
-    about = orbax.About(model.name, model.aliases, model.description, model.release_date, model.readout)
+    about = orbax.About(
+        model.name, model.aliases, model.description, model.release_date, model.readout, model.calibrations
+    )
     orbax.write(Path(folder), about, adapters, model.source, arrays)

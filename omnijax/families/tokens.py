@@ -107,6 +107,13 @@ class Tokenizer:
                 raise self.checkpoint.error(TOKENIZER, f"the label {label!r} is {len(ids)} tokens, and must be one")
         return tuple(int(ids[0]) for ids in encoded)
 
+    def spell(self, ids: Ids) -> list[bytes]:
+        """Each token's bytes."""
+        controls = {control.id: spelling.encode() for spelling, control in self.controls.items()}
+        plain = iter(self._plain.decode_tokens([token for token in ids.tolist() if token not in controls]))
+        pieces = [controls[token] if token in controls else next(plain) for token in ids.tolist()]
+        return [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
+
     def count_within(self, ids: Ids, start: str) -> int:
         """How many of a text's tokens lie wholly within `start`, with which it begins. Exact if byte-level."""
         if self._composes:

@@ -192,7 +192,7 @@ def _fingerprint(runner: Runner) -> str:
 
 
 def _renamed(model: LoadedModel, name: str) -> LoadedModel:
-    """Requests that named the model it came from still reach it."""
+    """Requests that named the model it came from still reach it. That model's calibration no longer holds."""
     today = datetime.now(UTC).date().isoformat()
-    aliases = (model.name, *model.aliases)
-    return replace(model, name=name, aliases=aliases, description=f"Fine-tuned from {model.name}.", release_date=today)
+    aliases, description = (model.name, *model.aliases), f"Fine-tuned from {model.name}."
+    return replace(model, name=name, aliases=aliases, description=description, release_date=today, calibrations=())
