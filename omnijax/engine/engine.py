@@ -62,6 +62,8 @@ class Engine:
         )
         self._memo: LRUCache = LRUCache(memo_bytes, getsizeof=_memo_size)
         self._reuse = reuse
+        self.share = reuse
+        """Switch it off to measure packing alone: rows still run side by side, but each one whole."""
         self._jobs: dict[Job, None] = {}
         self._start_afresh()
         self.device = Device(decoders, towers, numerics, pages=self._cache.pool.pages, slots=self._cache.pool.slots)
@@ -93,7 +95,7 @@ class Engine:
         for task in list(job.waiting):
             if self._recall(task):
                 del job.waiting[task]
-            elif self._reuse:
+            elif self.share:
                 forest.insert((job.tenant, task.row.adapter), task, task.row.keep_at)
                 job.cached_tokens = max(job.cached_tokens, forest.path(task)[0].start)
             else:
