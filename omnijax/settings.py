@@ -30,6 +30,8 @@ class Settings:
     calibration: Calibration | str | Path | None = None
     """A correction to the probabilities, or the file that holds one."""
     kernels: Kernels = "auto"
+    tensor_parallel: int = 1
+    """The number of devices that the weights, heads and stored prefixes are split over."""
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
@@ -37,6 +39,8 @@ class Settings:
             value, choices = getattr(self, name), get_args(kind)
             if value not in choices and (name, value) != ("readout", None):
                 raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}")
+        if self.tensor_parallel < 1:
+            raise ValueError(f"tensor_parallel is {self.tensor_parallel}; it must be 1 or more")
         if self.cache_mb < 0:
             raise ValueError(f"cache_mb is {self.cache_mb}; it must be 0 or more")
         if isinstance(self.calibration, str | Path):  # read now: a typo should not wait for the model

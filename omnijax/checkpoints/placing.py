@@ -4,15 +4,21 @@ import math
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
+
+from omnijax.model.sharding import weight_sharding
 
 ALIGNMENT = 64
 STRIP = 64
 
 
-def place(name: str, values: np.ndarray, dtype: DTypeLike) -> jax.Array:
+def place(name: str, values: np.ndarray, dtype: DTypeLike, mesh: Mesh | None = None) -> jax.Array:
     """`name` is the parameter's path, such as `decoder.layers.0.mlp.up_proj.weight`; `values` may be any view."""
-    del name  # there is one device, whatever the parameter
+    if mesh:
+        sharding = weight_sharding(mesh, name, values.shape)
+        parts = jax.make_array_from_callback(values.shape, sharding, lambda at: _laid_out(values[at], np.dtype(dtype)))
+        return parts.block_until_ready()
     # Wait, or a fast disk would pile up host copies ahead of a slow transfer.
     return jax.device_put(_laid_out(values, np.dtype(dtype)), may_alias=True).block_until_ready()
 

@@ -4,10 +4,14 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -40,9 +44,20 @@ class Transfer:
         return math.prod(self.parameter.shape) * self.parameter.dtype.itemsize
 
 
+class _Undrawn(nnx.Rngs):
+    """Tracing a random draw for each weight would take fifteen times as long as building the module."""
+
+    @property
+    def params(self) -> "_Undrawn":
+        return self
+
+    def normal(self, shape: Sequence[int] = (), dtype: DTypeLike = jnp.float32, **_: Any) -> jax.Array:
+        return jnp.empty(shape, dtype)
+
+
 def abstract(build: Callable[[nnx.Rngs], Module]) -> Module:
     """The module that `build` makes, with shapes in place of arrays."""
-    return nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+    return nnx.eval_shape(lambda: build(_Undrawn(0)))
 
 
 def parameter_count(*modules: nnx.Module | None) -> int:
@@ -109,7 +124,7 @@ def outputs_last(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), -1).T
 
 
-def fill(transfers: Sequence[Transfer], title: str) -> None:
+def fill(transfers: Sequence[Transfer], title: str, mesh: Mesh | None = None) -> None:
     """Largest first, so that the one tensor that exists twice is small by the time memory is nearly full."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
@@ -118,13 +133,13 @@ def fill(transfers: Sequence[Transfer], title: str) -> None:
     ) as progress:
         task = progress.add_task(f"Loading {title}", total=sum(transfer.size for transfer in transfers))
         for transfer in sorted(transfers, key=lambda transfer: -transfer.size):
-            _fill_one(transfer)
+            _fill_one(transfer, mesh)
             progress.advance(task, transfer.size)
 
 
-def _fill_one(transfer: Transfer) -> None:
+def _fill_one(transfer: Transfer, mesh: Mesh | None) -> None:
     values = transfer.arrange(transfer.stored.read())
-    transfer.parameter.set_value(place(transfer.name, values, transfer.parameter.dtype))
+    transfer.parameter.set_value(place(transfer.name, values, transfer.parameter.dtype, mesh))
 
 
 def finite(stored: Stored) -> Stored:

@@ -1,6 +1,7 @@
 """Running the vision tower: one picture at a time, padded to a bucket of patches, one block after another."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omnijax.engine.buckets import ladder
-from omnijax.engine.programs import Flat
+from omnijax.engine.programs import Flat, to_devices
 from omnijax.engine.rows import Picture
 from omnijax.model.layers import Numerics
+from omnijax.model.sharding import kept_whole
 from omnijax.model.vision import Patches, VisionTower, cut_patches
 
 SMALLEST_BUCKET = 256
@@ -21,7 +23,7 @@ class PictureEncoder:
     def __init__(self, tower: VisionTower, numerics: Numerics) -> None:
         self.config = tower.config
         # A picture always runs alone and in its own bucket, so it is repeatable without exact mode's tiles.
-        self._numerics = Numerics(numerics.dtype, kernels=numerics.kernels)
+        self._numerics = replace(numerics, exact=False)
         self._embeddings = Flat.of((tower.patch_embed, tower.pos_embed))
         self._blocks = [Flat.of(block) for block in tower.blocks]
         self._merger = Flat.of(tower.merger)
@@ -42,7 +44,7 @@ class PictureEncoder:
         return self._run(picture.pixels, self.bucket(picture.token_count), self._blocks)
 
     def _run(self, pixels: np.ndarray, bucket: int, blocks: Iterable[Flat]) -> Float[Array, "bucket_cells width"]:
-        patches = jax.device_put(cut_patches(self.config, pixels, bucket))
+        patches = to_devices(cut_patches(self.config, pixels, bucket), self._numerics)
         x = _embed(self._embeddings, patches, self._numerics)
         for block in blocks:
             x = _run_block(block, x, patches, self._numerics)
@@ -53,12 +55,12 @@ class PictureEncoder:
 def _embed(embeddings: Flat, patches: Patches, numerics: Numerics) -> Float[Array, "patches width"]:
     patch_embed, pos_embed = embeddings.modules()
     learnt = jnp.sum(pos_embed(patches.corners) * patches.shares[..., None], axis=1)
-    return patch_embed(patches.pixels, numerics) + learnt
+    return kept_whole(patch_embed(patches.pixels, numerics) + learnt, numerics.mesh)
 
 
 @partial(jax.jit, static_argnames="numerics")
 def _run_block(block: Flat, x: Array, patches: Patches, numerics: Numerics) -> Float[Array, "patches width"]:
-    return block.modules()(x, patches, numerics)
+    return kept_whole(block.modules()(x, patches, numerics), numerics.mesh)
 
 
 @partial(jax.jit, static_argnames="numerics")

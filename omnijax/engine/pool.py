@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
@@ -37,12 +38,15 @@ NO_PREFIX = Prefix(np.zeros(0, np.int32), np.zeros(0, np.int32))
 
 
 class Pool:
-    def __init__(self, config: DecoderConfig, dtype: DTypeLike, *, cache_bytes: int, row_pages: int) -> None:
+    def __init__(
+        self, config: DecoderConfig, dtype: DTypeLike, *, cache_bytes: int, row_pages: int, devices: int = 1
+    ) -> None:
         """Room for the cache, and beside it for the longest row."""
         self.cache_bytes = cache_bytes
-        nothing = _bytes(store_shapes(config, dtype, pages=0, slots=0))
-        self.page_bytes = _bytes(store_shapes(config, dtype, pages=1, slots=0)) - nothing
-        self.slot_bytes = _bytes(store_shapes(config, dtype, pages=0, slots=1)) - nothing
+        shapes = partial(store_shapes, config, dtype, devices=devices)
+        nothing = _bytes(shapes(pages=0, slots=0))
+        self.page_bytes = _bytes(shapes(pages=1, slots=0)) - nothing
+        self.slot_bytes = _bytes(shapes(pages=0, slots=1)) - nothing
         share = cache_bytes // 2 if self.slot_bytes else cache_bytes
         self.pages = row_pages + min(share // max(self.page_bytes, 1), MOST_PAGES)
         self.slots = WORKING_SLOTS + min(share // self.slot_bytes, MOST_SLOTS) if self.slot_bytes else 0

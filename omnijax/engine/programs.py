@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from omnijax.model.config import DecoderConfig
 from omnijax.model.decoder import Decoder, DecoderLayer
 from omnijax.model.layers import Numerics, RMSNorm, linewise
-from omnijax.model.pack import IMAGE_TOKEN, Pack, Store, store_shapes
+from omnijax.model.pack import IMAGE_TOKEN, Pack, Store, store_shapes, store_shardings
+from omnijax.model.sharding import WHOLE, kept_whole
 
 READ_TILE = 32
 
@@ -59,7 +61,7 @@ class Result(NamedTuple):
 
 def continue_(weights: Weights, store: Store, pack: Pack, numerics: Numerics) -> tuple[Result, Store]:
     """Run a pack whose roots hang off stored prefixes. `store` is donated, and what the pack keeps is written to it."""
-    x, pack = jax.device_put((pack.features, pack._replace(features=pack.features[:0])))
+    x, pack = to_devices((pack.features, pack._replace(features=pack.features[:0])), numerics)
     for index, block in enumerate(weights.blocks):
         x, result, store = run_block(block, weights.ends, x, pack, store, index, weights.config, numerics)
     return result, store
@@ -74,9 +76,7 @@ def prefill(weights: Weights, pack: Pack, numerics: Numerics, layer: int | None 
     config = weights.config
     embedding, norm = weights.ends.modules()
     layers = [module for block in weights.blocks for module in block.modules()]
-    scratch = Store(
-        *(jnp.zeros(part.shape, part.dtype) for part in store_shapes(config, numerics.dtype, pages=0, slots=0))
-    )
+    scratch = scratch_store(config, numerics)
 
     @jax.checkpoint
     def run_layer(module: DecoderLayer, x: Array) -> Array:
@@ -103,7 +103,8 @@ def run_block(
     embedding, norm = ends.modules()
     layers: list[DecoderLayer] = block.modules()
     types = config.layer_types[: len(layers)]
-    x = jnp.where((index == 0) & (pack.tokens[:, None] != IMAGE_TOKEN), embedding(pack.tokens), x)
+    embedded = kept_whole(embedding(pack.tokens), numerics.mesh)
+    x = jnp.where((index == 0) & (pack.tokens[:, None] != IMAGE_TOKEN), embedded, x)
     for place, (layer, kind) in enumerate(zip(layers, types, strict=True)):
         ordinal = jnp.asarray(index * types.count(kind) + types[:place].count(kind), jnp.int32)
         x, store = layer.mix(x, pack, store, ordinal, numerics)
@@ -112,6 +113,9 @@ def run_block(
     real = (pack.ranges.first < pack.ranges.last)[:, None]
     finite = jnp.all(jnp.isfinite(x) | ~real)
     x = _end_block(layers[-1], norm, x, pack, index == len(config.layer_types) // len(layers) - 1, numerics)
+    if mesh := numerics.mesh:  # as they came, or the next block would compile again, and copy the store
+        x = kept_whole(x, mesh)
+        store = Store(*map(lax.with_sharding_constraint, store, store_shardings(mesh, store)))
     bounds = [READ_TILE << step for step in range(len(x).bit_length()) if READ_TILE << step < len(x)]
     return x, Result(tuple(jnp.split(x, bounds)), finite), store
 
@@ -144,9 +148,21 @@ def _end_block(layer: DecoderLayer, norm: RMSNorm, x: Array, pack: Pack, last: A
     return lax.platform_dependent(x, cpu=lambda x: lax.cond(last, where_read, everywhere, x), default=without_branching)
 
 
+def to_devices(arrays: Any, numerics: Numerics) -> Any:
+    """Whole on each."""
+    return jax.device_put(arrays, numerics.mesh and NamedSharding(numerics.mesh, WHOLE))
+
+
+def scratch_store(config: DecoderConfig, numerics: Numerics) -> Store:
+    """For a pack that reads no prefix and keeps none."""
+    shapes = store_shapes(config, numerics.dtype, pages=0, slots=0, devices=numerics.devices)
+    return Store(*(jnp.zeros(part.shape, part.dtype) for part in shapes))
+
+
 def empty_store(config: DecoderConfig, numerics: Numerics, *, pages: int, slots: int) -> Store:
     """Not filled, so that on a CPU the parts that are never used take no memory."""
-    shapes = store_shapes(config, numerics.dtype, pages=pages, slots=slots)
-    if jax.default_backend() == "cpu":  # where `lax.empty` writes zeros
+    shapes = store_shapes(config, numerics.dtype, pages=pages, slots=slots, devices=numerics.devices)
+    if jax.default_backend() == "cpu" and not numerics.mesh:  # where `lax.empty` writes zeros
         return Store(*jax.jit(buffer_callback(lambda context, outputs: None, shapes))())
-    return Store(*jax.jit(lambda: [lax.empty(part.shape, part.dtype) for part in shapes])())
+    shardings = numerics.mesh and store_shardings(numerics.mesh, shapes)
+    return Store(*jax.jit(lambda: [lax.empty(part.shape, part.dtype) for part in shapes], out_shardings=shardings)())

@@ -1,6 +1,7 @@
 """Gated grouped-query attention over a pack and the stored pages that it lists."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from jaxtyping import Array, Float, Int
 from omnijax.model.config import DecoderConfig
 from omnijax.model.layers import Linear, Numerics, RMSNorm, linewise, rotate
 from omnijax.model.pack import NOTHING, Pack, Store
-from pallas_kernels import Pages, masked_attention
+from omnijax.model.sharding import BY_HEADS, PAGES_BY_HEADS, WHOLE, HeadSplit, on_each_device
+from pallas_kernels import KeyRanges, Pages, masked_attention
 from pallas_kernels.tables import PAGE_SIZE
 
 
@@ -34,6 +36,8 @@ class Attention(nnx.Module):
         """`ordinal` counts the attention layers below this one."""
         config = self.config
         query, key, value, gate = linewise(partial(self._project, numerics=numerics), numerics, x, pack.turn)
+        split = HeadSplit(config.kv_heads, config.heads, numerics.devices)
+        query, key, value = split.users(query), split.keys(key), split.keys(value)
         pages = None
         if len(store.keys):
             # Written before they are read, so that no older version of a pool has to stay alive.
@@ -45,7 +49,7 @@ class Attention(nnx.Module):
             )
             table = pack.pages._replace(page=pack.pages.page * config.attention_layers + ordinal)
             pages = Pages(store.keys, store.values, table)
-        mixed = masked_attention(query, key, value, pack.ranges, pages, exact=numerics.exact, kernels=numerics.kernels)
+        mixed = attend(query, key, value, pack.ranges, pages, numerics)[:, : config.heads]
         return linewise(partial(self._output, numerics=numerics), numerics, mixed, gate), store
 
     def _project(self, x: Array, turn: Array, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
@@ -63,6 +67,14 @@ class Attention(nnx.Module):
         if self.config.output_gate:
             mixed = mixed * jax.nn.sigmoid(gate)
         return self.o_proj(mixed.reshape(len(mixed), -1), numerics)
+
+
+def attend(query: Array, key: Array, value: Array, ranges: KeyRanges, pages: Pages | None, numerics: Numerics) -> Array:
+    """The heads must be split already, if there are several devices."""
+    kernel = partial(masked_attention, exact=numerics.exact, kernels=numerics.kernels)
+    stored: Any = PAGES_BY_HEADS, PAGES_BY_HEADS, WHOLE
+    inputs = BY_HEADS, BY_HEADS, BY_HEADS, WHOLE, pages and Pages(*stored)
+    return on_each_device(numerics.mesh, kernel, inputs, BY_HEADS)(query, key, value, ranges, pages)
 
 
 def rotary_turn(config: DecoderConfig, positions: Int[np.ndarray, "tokens 3"]) -> Float[np.ndarray, "tokens 2 pairs"]:

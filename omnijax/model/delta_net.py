@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from omnijax.model.config import DecoderConfig
 from omnijax.model.layers import Linear, Numerics, RMSNorm, linewise
 from omnijax.model.pack import NOTHING, SCRATCH_SLOTS, Pack, Store
+from omnijax.model.sharding import BY_HEADS, WHOLE, HeadSplit, on_each_device
 from pallas_kernels import gated_delta_rule
 from pallas_kernels.tables import Table
 
@@ -120,10 +121,12 @@ class GatedDeltaNet(nnx.Module):
 
         chunks = pack.chunks
         chunks = replace(chunks, chunk_target=own(chunks.chunk_target), segment_source=own(chunks.segment_source))
-        output, states = gated_delta_rule(
-            query, key, value, log_decay, beta, chunks, store.states, kernels=numerics.kernels
+        split = HeadSplit(self.shape.key_heads, self.shape.value_heads, numerics.devices)
+        kernel = partial(gated_delta_rule, kernels=numerics.kernels)
+        output, states = on_each_device(numerics.mesh, kernel, (*[BY_HEADS] * 5, WHOLE, BY_HEADS), BY_HEADS)(
+            *map(split.keys, (query, key)), *map(split.users, (value, log_decay, beta)), chunks, store.states
         )
-        output = linewise(partial(self._output, numerics=numerics), numerics, output, x)
+        output = linewise(partial(self._output, numerics=numerics), numerics, output[:, : split.heads], x)
         return output, store._replace(states=states, tails=tails)
 
     def _project(self, x: Array, numerics: Numerics) -> tuple[Array, Array, Array]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -24,6 +25,11 @@ class Numerics:
     dtype: Literal["float32", "bfloat16"] = "float32"
     exact: bool = False
     kernels: Kernels = "auto"
+    mesh: Mesh | None = None
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
 
     @property
     def precision(self) -> lax.Precision:

@@ -1,13 +1,16 @@
 """What the decoder runs on: a forest of tokens as one dense array, and the pools that hold stored prefixes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
+from omnijax.model.sharding import HeadSplit, split_along
 from pallas_kernels import ChunkTable, KeyRanges, PageTable
 from pallas_kernels.tables import PAGE_SIZE, Table
 
@@ -60,13 +63,20 @@ class Store(NamedTuple):
 
 
 def store_shapes(
-    config: DecoderConfig, dtype: DTypeLike, *, pages: int, slots: int
+    config: DecoderConfig, dtype: DTypeLike, *, pages: int, slots: int, devices: int = 1
 ) -> tuple[jax.ShapeDtypeStruct, ...]:
     """In the order of `Store`'s fields."""
-    paged = jax.ShapeDtypeStruct((pages * config.attention_layers, PAGE_SIZE, config.kv_heads, config.head_size), dtype)
+    kv_heads = HeadSplit(config.kv_heads, config.heads, devices).split_key_heads
+    paged = jax.ShapeDtypeStruct((pages * config.attention_layers, PAGE_SIZE, kv_heads, config.head_size), dtype)
     states, tails = (0, 0, 0, 0), (0, 0, 0)
     if delta := config.delta:
         stored = slots * config.delta_layers
-        states = (SCRATCH_SLOTS + stored, delta.value_heads, delta.key_size, delta.value_size)
+        value_heads = HeadSplit(delta.key_heads, delta.value_heads, devices).split_heads
+        states = (SCRATCH_SLOTS + stored, value_heads, delta.key_size, delta.value_size)
         tails = (stored, delta.conv_width - 1, delta.conv_channels)
     return paged, paged, jax.ShapeDtypeStruct(states, jnp.float32), jax.ShapeDtypeStruct(tails, jnp.float32)
+
+
+def store_shardings(mesh: Mesh, parts: Sequence[Array | jax.ShapeDtypeStruct]) -> list[NamedSharding]:
+    """Each device holds its own heads of every page and slot."""
+    return [split_along(mesh, part.shape, axis) for part, axis in zip(parts, (2, 2, 1, 2), strict=True)]

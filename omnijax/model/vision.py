@@ -9,10 +9,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt8
 
-from omnijax.model.attention import turn_by
+from omnijax.model.attention import attend, turn_by
 from omnijax.model.config import VisionConfig
 from omnijax.model.layers import LayerNorm, Linear, Numerics, Table, rotate
-from pallas_kernels import KeyRanges, masked_attention, tables
+from omnijax.model.sharding import HeadSplit
+from pallas_kernels import KeyRanges, tables
 
 ROPE_THETA = 10_000.0
 
@@ -94,9 +95,9 @@ class VisionAttention(nnx.Module):
     ) -> Float[Array, "patches width"]:
         query, key, value = jnp.unstack(self.qkv(x, numerics).reshape(len(x), 3, self.heads, -1), axis=1)
         turn = jnp.asarray(patches.turn)
-        mixed = masked_attention(
-            rotate(query, turn), rotate(key, turn), value, patches.ranges, kernels=numerics.kernels
-        )
+        split = HeadSplit(self.heads, self.heads, numerics.devices)
+        query, key, value = map(split.keys, (rotate(query, turn), rotate(key, turn), value))
+        mixed = attend(query, key, value, patches.ranges, None, numerics)[:, : self.heads]
         return self.proj(mixed.reshape(x.shape), numerics)
 
 

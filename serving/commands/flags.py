@@ -42,6 +42,8 @@ class ModelFlags:
     """A file from `omnijax calibrate`, which corrects every probability."""
     kernels: Literal["auto", "pallas", "xla", "interpret"] = "auto"
     """Which attention and delta rule run: the Pallas GPU kernels, or plain XLA."""
+    tensor_parallel: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1
+    """Split the model over this many devices. Without a GPU they are simulated, which is only good for testing."""
     limits: Annotated[Limits, Parameter(name="*", group=LIMITS, name_transform=_limit_flag)] = DEFAULT_LIMITS
 
     def __post_init__(self) -> None:
