@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import logging
+import math
 import os
 import signal
 import socket
@@ -45,11 +46,17 @@ def run_server(app: Litestar, host: str, port: int) -> None:
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     logger.info("listening", extra={"fields": {"url": url}})
-    if is_exposed(address) and not service.keys.required:
-        logger.warning("anyone who can reach %s can use this server: set --api-key or OMNIJAX_API_KEY", url)
+    warn_if_exposed(address, needs_key=service.keys.required)
 
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="on", ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="on",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        # By then every request has its response, and only a client that does not read could keep us.
+        timeout_graceful_shutdown=math.ceil(service.deadline) + 5,
     )
     server = DrainingServer(config, service)
     started = service.scheduler.started
@@ -66,8 +73,9 @@ def run_server(app: Litestar, host: str, port: int) -> None:
         os._exit(int(server.force_exit))
 
 
-def is_exposed(address: str) -> bool:
-    return not ipaddress.ip_address(address).is_loopback
+def warn_if_exposed(address: str, *, needs_key: bool) -> None:
+    if not needs_key and not ipaddress.ip_address(address).is_loopback:
+        logger.warning("listening on %s without a key, so anyone can use it: set OMNIJAX_API_KEY or --api-key", address)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -34,17 +34,17 @@ class Service:
         self.admission = Admission(options.max_queue, limits.body_bytes)
         self.metrics = Metrics(scheduler, self.admission)
         self.draining = False
-        self._limits, self._deadline = limits, options.deadline
+        self._limits, self.deadline = limits, options.deadline
         # More than one even on a small machine, so that a large image does not hold up a line of text.
         self._workers = ThreadPoolExecutor(min(max(os.cpu_count() or 1, 4), 16), "omnijax-prepare")
 
     async def answer(self, request: Request) -> Response:
         trace, caller = Trace.of(request.scope), Caller(request)
         try:
-            async with asyncio.timeout(self._deadline):
+            async with asyncio.timeout(self.deadline):
                 response = await self._admit(request.headers, caller, trace)
         except TimeoutError:
-            deadline = f"the deadline of {self._deadline:g} s (--deadline)"
+            deadline = f"the deadline of {self.deadline:g} s (--deadline)"
             if not caller.sent_all:
                 raise ServerError(408, "request_timeout", f"the body did not arrive within {deadline}") from None
             raise ServerError(504, "deadline_exceeded", f"there was no answer within {deadline}") from None

@@ -27,24 +27,23 @@ def decide(
 
     body = decode_json(_read(request, flags.limits), flags.limits)  # a typo should not wait for the model
 
+    from omnijax.api import Model
     from omnijax.runner import Runner
 
-    runner = Runner.open(flags.settings())
-    decision = runner.prepare(body)
-    runner.add(decision)
-    while runner.busy:
-        runner.step()
-    sys.stdout.buffer.write(json.dumps(decision.result(), ensure_ascii=False, indent=2).encode() + b"\n")
+    (response,) = Model(Runner.open(flags.settings())).decide_many([body])
+    sys.stdout.buffer.write(json.dumps(response, ensure_ascii=False, indent=2).encode() + b"\n")
     sys.stdout.flush()
 
 
 def _read(name: str, limits: Limits) -> bytes:
+    data = bytearray()
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
-            data = file.read(limits.body_bytes + 1)
+            while len(data) <= limits.body_bytes and (piece := file.read(2**20)):
+                data += piece
     except OSError as error:
         hint = "; to pass JSON itself, use - and standard input" if name.lstrip().startswith("{") else ""
         raise OmnijaxError(f"cannot read {name}: {error.strerror}{hint}") from None
     if len(data) > limits.body_bytes:
         raise BodyTooLargeError(f"the request has more bytes than {limits.describe('body_bytes')}")
-    return data
+    return bytes(data)

@@ -18,7 +18,9 @@ def serve(
     port: Annotated[int, SERVER, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     api_key: Annotated[list[str] | None, SERVER, Parameter(env_var="OMNIJAX_API_KEY", negative="")] = None,
     max_queue: Annotated[int, SERVER, POSITIVE] = ServerOptions.max_queue,
-    deadline: Annotated[float, SERVER, POSITIVE] = ServerOptions.deadline,
+    deadline: Annotated[
+        float, SERVER, Parameter(validator=validators.Number(gt=0, lte=10**9))
+    ] = ServerOptions.deadline,
     warm_tokens: Annotated[int | None, SERVER, POSITIVE] = None,
     flags: ModelFlags = DEFAULT_FLAGS,
 ) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from serving.server import is_exposed
+from serving.server import warn_if_exposed
 from tests.serving.fake_runner import FakeRunner
 from tests.serving.hosting import OMNIJAX, ROUTE, body, connect, served, wait_until
 
@@ -71,10 +71,20 @@ def test_flags_and_the_environment_reach_the_server(tmp_path):
         assert '"warning"' not in server.log_path.read_text()
 
 
-def test_only_loopback_is_not_exposed():
-    exposed = {"127.0.0.1": False, "127.8.0.1": False, "::1": False, "0.0.0.0": True, "::": True, "192.0.2.1": True}
+@pytest.mark.parametrize(
+    ("address", "needs_key", "warns"),
+    [
+        ("127.0.0.1", False, False),
+        ("::1", False, False),
+        ("0.0.0.0", False, True),
+        ("::", False, True),
+        ("::", True, False),
+    ],
+)
+def test_an_address_beyond_loopback_without_a_key_gets_a_warning(caplog, address, needs_key, warns):
+    warn_if_exposed(address, needs_key=needs_key)
 
-    assert {address: is_exposed(address) for address in exposed} == exposed
+    assert ("without a key" in caplog.text) == warns
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for(tmp_path):
