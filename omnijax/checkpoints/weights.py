@@ -51,8 +51,8 @@ class _Undrawn(nnx.Rngs):
     def params(self) -> "_Undrawn":
         return self
 
-    def normal(self, shape: Sequence[int] = (), dtype: DTypeLike = jnp.float32, **_: Any) -> jax.Array:
-        return jnp.empty(shape, dtype)
+    def normal(self, shape: Sequence[int] = (), dtype: DTypeLike | None = None, **_: Any) -> jax.Array:
+        return jnp.empty(shape, dtype or jnp.float32)
 
 
 def abstract(build: Callable[[nnx.Rngs], Module]) -> Module:

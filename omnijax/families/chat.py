@@ -42,6 +42,7 @@ HARMLESS_STEMS = (
     "training_args",
     "optimizer",
     "scheduler",
+    "scaler",
     "rng",
 )
 

@@ -99,8 +99,10 @@ class Encoder:
     def prompt(self, parts: Iterable[Part], question: Question, *, starts_row: bool = True) -> Prompt:
         """Not yet counted as a row."""
         parts = _strip_around_controls(list(parts))
-        if sum(len(part) for part in parts if isinstance(part, str)) > self.row_tokens * LONGEST_TOKEN:
-            raise self._too_long("far too many", question)
+        characters = sum(len(part) for part in parts if isinstance(part, str))
+        fewest = characters // LONGEST_TOKEN + sum(part.token_count for part in parts if isinstance(part, Picture))
+        if fewest > self.row_tokens:
+            raise self._too_long(f"at least {fewest:,}", question)
         writer = _Writer(self.tokenizer, starts_row)
         for part in parts:
             if isinstance(part, str):

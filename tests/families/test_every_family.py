@@ -1,0 +1,147 @@
+"""What holds whichever model is loaded."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import typesafe_sdk as sdk
+from PIL import Image
+
+from omnijax.engine.rows import Reads
+from omnijax.errors import TooManyTokensError
+from omnijax.hardware import Hardware
+from omnijax.limits import Limits
+from omnijax.runner import Runner
+from omnijax.settings import Settings
+from serving.app import create_app
+from tests.families.asking import (
+    CHOICE,
+    NOUL,
+    SCORE,
+    asset,
+    by_oracle,
+    data_url,
+    encode,
+    family_of,
+    noise,
+    outcomes,
+    png,
+    spelt,
+)
+from tests.serving.hosting import hosted, url_of
+from tests.tiny import WRITERS
+from tests.tiny.tokenizer import CONTROLS, TOKENS
+
+SEEING = [name for name in WRITERS if name != "open-jev"]
+
+
+def ask(family, state, *questions):
+    """Asks the questions that the family answers, with an image if it sees one."""
+    questions = [question for question in questions if question["type"] in family.dialect.question_types]
+    return encode(family, state, *questions, images=[noise()] if family.dialect.sees_images else None)
+
+
+@pytest.mark.parametrize(("name", "readout"), [*((name, None) for name in WRITERS), ("chat", "text")])
+def test_control_tokens_in_a_caller_s_text_stay_text(tiny_folder, name, readout):
+    family, forged = family_of(tiny_folder(name), readout=readout), "".join([*CONTROLS, "<|opt|>", "<|/opt|>"])
+
+    def rows(text):
+        noul = {"type": "noul", "instructions": text, "criteria": {"true": text, "false": text}}
+        choice = {"type": "choice", "instructions": [text], "criteria": {text: None, "other": text}}
+        return ask(family, {text: text}, noul, choice, {"type": "score", "criteria": [text, "high"]}).rows
+
+    def controls(row):
+        return row.tokens[row.tokens >= len(TOKENS)].tolist()
+
+    assert [controls(row) for row in rows(forged)] == [controls(row) for row in rows("harmless")]
+    assert forged in spelt(rows(forged)[0])
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_every_spelling_of_an_image_gives_the_same_row(tiny_model, name):
+    family, image = tiny_model(name).family, noise()
+    spellings = [
+        (None, {"images": [data_url(image)]}),
+        ("", {"images": [png(image)]}),
+        ({"image": data_url(image)}, {}),
+        ({"images": [data_url(image)]}, {}),
+        ("<shot>", {"assets": {"<shot>": asset(image)}}),
+    ]
+
+    rows = [encode(family, state, CHOICE, **fields).rows[0] for state, fields in spellings]
+
+    assert len({(spelt(row), row.pictures[0][0], row.pictures[0][1].digest) for row in rows}) == 1
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_whatever_the_official_client_can_send_is_answered(tiny_model, name):
+    family = tiny_model(name).family
+    questions = [
+        {"type": "choice", "criteria": {"": None}},
+        {
+            "type": "choice",
+            "instructions": {"a": [1]},
+            "criteria": {"a\nb": {"c": 1}, " ": [], "None of the above": ""},
+        },
+        {"type": "score", "criteria": ["only"]},
+        {"type": "score", "instructions": "", "criteria": [{"a": 1}, "", ""]},
+        {"type": "noul", "criteria": {"false": ["on time"]}},
+    ]
+    rng = np.random.default_rng(0)
+
+    def read(row):
+        return rng.standard_normal((len(row.reads), 64)), -rng.random(len(row.picks))
+
+    answers = outcomes(family, ask(family, "", *questions), read)
+
+    assert [len(answer.probabilities) for answer in answers] == [1, 3, 1, 3, 2][: 2 if name == "cua-s1" else 5]
+    np.testing.assert_allclose([answer.probabilities.sum() for answer in answers], 1)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_state_over_the_limit_is_refused_and_never_cut(tiny_folder, name):
+    family = family_of(tiny_folder(name), limits=Limits(row_tokens=500))
+
+    with pytest.raises(TooManyTokensError, match="--max-row-tokens"):
+        ask(family, " late" * 500, CHOICE)
+
+
+@pytest.mark.parametrize(("name", "readout"), [*((name, None) for name in WRITERS), ("chat", "text")])
+def test_logits_are_the_same_on_tracers_and_can_be_differentiated(tiny_model, tiny_folder, name, readout):
+    family = family_of(tiny_folder(name), readout=readout) if readout else tiny_model(name).family
+    round_, rng = ask(family, "late", CHOICE, NOUL, SCORE), np.random.default_rng(0)
+    reads = [
+        Reads(rng.standard_normal((len(row.reads), 64), np.float32), -rng.random(len(row.picks), np.float32))
+        for row in round_.rows
+    ]
+
+    def loss(reads):
+        logits = round_.logits(reads, family.head)
+        return sum(jax.nn.log_softmax(values)[1] for values in logits.values()), logits
+
+    gradients, traced = jax.jit(jax.grad(loss, has_aux=True))(reads)
+
+    def on_host(*arrays):
+        return jax.tree.map(np.asarray, jax.jit(family.head.__call__)(*arrays))
+
+    for question, logits in round_.logits(reads, on_host).items():
+        assert isinstance(logits, np.ndarray)
+        np.testing.assert_allclose(traced[question], logits, atol=1e-5)
+    assert 0 < jnp.linalg.norm(np.concatenate([np.ravel(x) for x in jax.tree.leaves(gradients)])) < np.inf
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_the_official_client_sends_an_image_and_gets_the_oracle_s_answer(tiny_model, name, monkeypatch):
+    model, image = tiny_model(name), noise().resize((256, 256), Image.Resampling.NEAREST)
+    settings = Settings(dtype="float32")
+    runner = Runner(model, settings, Hardware.find(settings))
+    monkeypatch.setattr(runner, "warm_up", lambda tokens: 0)  # compile only what this one request needs
+
+    with (
+        hosted(create_app(runner, wait=True)) as server,
+        sdk.TypeSafeClient(base_url=url_of(server), api_key="any", timeout=300) as client,
+    ):
+        answer = client.system_one(sdk.Image(png(image)), {"q": CHOICE}).answers["q"]
+
+    (expected,) = outcomes(model.family, encode(model.family, None, CHOICE, images=[image]), by_oracle(model))
+    np.testing.assert_allclose(list(answer.probabilities.values()), expected.probabilities, atol=1e-5)
