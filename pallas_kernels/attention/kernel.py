@@ -14,7 +14,19 @@ from jaxtyping import Array, Bool, Float
 from pallas_kernels.attention.visits import OWN_MASKED, OWN_WHOLE, STORED_MASKED, STORED_WHOLE, plan_visits
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 from pallas_kernels.tiles import AttentionTiles, attention_tiles, target_generation
-from pallas_kernels.triton_ops import Ref, Span, as_matrix, launch, leading, load, product, side_for, split, store
+from pallas_kernels.triton_ops import (
+    Ref,
+    Span,
+    Terms,
+    as_matrix,
+    launch,
+    leading,
+    load,
+    product,
+    side_for,
+    split,
+    store,
+)
 
 FLOOR = -1e30  # finite, so that a query which has seen no key yet subtracts no infinity
 FLOAT32_TERMS = 2
@@ -55,7 +67,7 @@ def attention(
     tiles = attention_tiles(target_generation(), 2 if narrow else 4, size)
     visits = plan_visits(ranges, pages and pages.table, queries=tiles.queries, keys=tiles.keys, exact=exact)
     output = launch(
-        partial(_attend, size=size, tiles=tiles, exact=exact),
+        partial(_attend, size=size, tiles=tiles, exact=exact, interpret=interpret),
         jax.ShapeDtypeStruct((tokens, heads * size), query.dtype),
         name="masked_attention",
         # Heads vary fastest, so that the programs which read the same keys run at the same time.
@@ -79,6 +91,7 @@ def _attend(
     size: int,
     tiles: AttentionTiles,
     exact: bool,
+    interpret: bool,
 ) -> None:
     tokens = query.shape[0]
     blocks, tile_count = visits.tiles.shape
@@ -113,9 +126,15 @@ def _attend(
         wanted = (first < last) & (first < start + tiles.queries) & (last > start)
         return _Tile(key, value, Span(line, tiles.keys, wanted), (first[None, :] <= at) & (at < last[None, :]))
 
+    def read(ref: Ref, lines: Span, part: Span) -> Terms:
+        if interpret and ref is not key and ref is not value and lines.valid is not None:
+            # The interpreter would copy the whole pool for each masked load. A page's lines all lie inside it.
+            return split(jnp.where(lines.valid[:, None], load(ref, lines._replace(valid=None), part), 0), FLOAT32_TERMS)
+        return split(load(ref, lines, part), FLOAT32_TERMS)
+
     def absorb(softmax: _Softmax, tile: _Tile) -> _Softmax:
         scores, *others = (
-            product(terms, split(load(tile.keys, tile.lines, part), FLOAT32_TERMS), contract=(1, 1))
+            product(terms, read(tile.keys, tile.lines, part), contract=(1, 1))
             for terms, part in zip(queries, kv_columns, strict=True)
         )
         scores = sum(others, start=scores)
@@ -126,7 +145,7 @@ def _attend(
         weights, fade = jnp.exp2((scores - peak[:, None]) * scale), jnp.exp2((softmax.peak - peak) * scale)
         terms = split(weights, 1 if tile.values.dtype == jnp.bfloat16 else FLOAT32_TERMS)
         totals = [
-            total * fade[:, None] + product(terms, split(load(tile.values, tile.lines, part), FLOAT32_TERMS))
+            total * fade[:, None] + product(terms, read(tile.values, tile.lines, part))
             for total, part in zip(softmax.totals, kv_columns, strict=True)
         ]
         return _Softmax(peak, softmax.mass * fade + weights.sum(1), totals)

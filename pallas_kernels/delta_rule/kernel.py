@@ -100,8 +100,8 @@ def _scan(
     _, heads, key_size, value_size = states.shape
     size, terms = side_for(table.chunk_size), len(solved.inverse)
     offset, head = pl.program_id(0) * width, pl.program_id(1)
-    top = head * 0  # traced, since newer Pallas refuses a fixed slice that overhangs, even under a mask
-    state_rows = leading(top, side_for(key_size), key_size)
+    # From a traced zero, since newer Pallas refuses a fixed slice that overhangs, even under a mask.
+    state_rows = leading(head * 0, side_for(key_size), key_size)
     state_columns = leading(offset, width, value_size - offset if value_size % width else width)
     value_columns = state_columns._replace(start=head * value_size + offset)
     columns = key_columns(head, heads, key, key_size)
@@ -128,8 +128,8 @@ def _scan(
 
     def run_segment(segment: Array) -> None:
         source = load(table.segment_source, segment)
-        rows = leading(top, state_rows.size, (source != NO_SLOT).astype(jnp.int32) * key_size)
-        state = load(states, jnp.maximum(source, 0), head, rows, state_columns).astype(jnp.float32)
+        state = load(states, jnp.maximum(source, 0), head, state_rows, state_columns).astype(jnp.float32)
+        state = jnp.where(source == NO_SLOT, jnp.zeros_like(state), state)
         lax.fori_loop(load(table.segment_chunks, segment), load(table.segment_chunks, segment + 1), advance, state)
 
     depth = load(level, 0)

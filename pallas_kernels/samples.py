@@ -1,0 +1,70 @@
+"""Random operands for a state and its branches, for the start-up check and the benchmark."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.tables import PAGE_SIZE, ChunkTable, KeyRanges, Pages, PageTable, Segment, chunk_table
+
+
+class Tree(NamedTuple):
+    """In tokens: a stored prefix, the state that continues it, the branches off the state, and padding."""
+
+    state: int
+    branches: tuple[int, ...] = ()
+    stored: int = 0
+    padding: int = 0
+    bidirectional: bool = False
+
+    @property
+    def real(self) -> int:
+        return self.state + sum(self.branches)
+
+
+def attention_operands(
+    tree: Tree, heads: tuple[int, int], size: int, dtype: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, KeyRanges, Pages | None]:
+    rng = np.random.default_rng(0)
+    query, key, value = (_tokens(rng.standard_normal((tree.real, n, size)), tree, dtype) for n in (*heads, heads[1]))
+    first = np.arange(tree.real + tree.padding, dtype=np.int32)
+    first[: tree.state * tree.bidirectional] = 0
+    ends = [tree.real, *(tree.state + np.cumsum(tree.branches, dtype=int)), 0]
+    ranges = KeyRanges(first, np.repeat(ends, [tree.state, *tree.branches, tree.padding]).astype(np.int32))
+    if not tree.stored:
+        return query, key, value, ranges, None
+    lengths = np.minimum(range(tree.stored, 0, -PAGE_SIZE), PAGE_SIZE)
+    pools = rng.standard_normal((2, len(lengths), PAGE_SIZE, heads[1], size), np.float32)
+    pages = np.arange(len(lengths))[::-1]
+    pools[:, pages[-1], lengths[-1] :] = np.nan
+    table = np.zeros((4, 2 * len(pages)), np.int32)
+    table[:, : len(pages)] = np.broadcast_arrays(pages, lengths, 0, tree.real)
+    return (
+        query,
+        key,
+        value,
+        ranges,
+        Pages(jnp.asarray(pools[0], dtype), jnp.asarray(pools[1], dtype), PageTable(*table)),
+    )
+
+
+def delta_operands(
+    tree: Tree, heads: tuple[int, int], size: int, dtype: str, chunk_size: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, ChunkTable, np.ndarray]:
+    """The state starts from slot 0 and is saved in slot 1."""
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((2, tree.real, heads[0], size))
+    query, key = (_tokens(x / np.linalg.norm(x, axis=-1, keepdims=True), tree, dtype) for x in vectors)
+    value = _tokens(rng.standard_normal((tree.real, heads[1], size)), tree, dtype)
+    log_decay = _tokens(-np.exp(rng.uniform(-7, 0, (tree.real, heads[1]))), tree, "float32")
+    beta = _tokens(rng.uniform(0, 1, (tree.real, heads[1])), tree, "float32")
+    segments = [Segment(0, tree.state, source=0, saves=((tree.state, 1),))]
+    for length in tree.branches:
+        segments.append(Segment(segments[-1].start + segments[-1].length, length, source=1))
+    table = chunk_table(segments, chunk_size=chunk_size, capacity=len(query) // 8 + len(segments) + 16)
+    return query, key, value, log_decay, beta, table, rng.standard_normal((2, heads[1], size, size), np.float32)
+
+
+def _tokens(real: np.ndarray, tree: Tree, dtype: str) -> np.ndarray:
+    padding = np.full((tree.padding, *real.shape[1:]), np.nan)
+    return np.concatenate([real, padding]).astype(jnp.dtype(dtype))
