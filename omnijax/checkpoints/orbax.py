@@ -136,6 +136,8 @@ def write(
         source.write(draft / FAMILY)
         with ocp.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(draft / WEIGHTS, dict(arrays))
+        for marker in draft.glob(f"{WEIGHTS}/commit_success.txt"):
+            marker.write_text("Written in full.\n")  # Orbax puts the folder's path here, and checkpoints are shared
         files = {path.relative_to(draft).as_posix(): path.stat().st_size for path in _files(draft)}
         # Through a copy: an array on a GPU would keep its own host copy for as long as it lives.
         described = {name: _described(np.asarray(array.copy())) for name, array in arrays.items()}

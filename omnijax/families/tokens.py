@@ -19,6 +19,11 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 WORD_END = re.compile(r'(?<=[^\W_])(?=[ \n,.:;"，。、])')
 """Byte-level tokenizers start a new piece here whatever comes before or after, so text can be encoded in parts."""
 PROBE = 'A line, "quoted": 1234.5; x_1\n\n  it\'s {"a":[10,2]} e\u0301 naïve 東京、晴れ。 one of the\nend. '
+PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(byte for byte in range(256) if byte not in PRINTABLE)
+}
+"""A byte-level vocabulary writes each byte as one printable character."""
 
 Ids = Int[np.ndarray, " tokens"]
 
@@ -110,9 +115,11 @@ class Tokenizer:
     def spell(self, ids: Ids) -> list[bytes]:
         """Each token's bytes."""
         controls = {control.id: spelling.encode() for spelling, control in self.controls.items()}
-        plain = iter(self._plain.decode_tokens([token for token in ids.tolist() if token not in controls]))
-        pieces = [controls[token] if token in controls else next(plain) for token in ids.tolist()]
-        return [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
+        plain = (
+            bytes(map(BYTE_OF.__getitem__, name)) if self._byte_level else name.replace("▁", " ").encode()
+            for name in self._plain.decode_tokens([token for token in ids.tolist() if token not in controls])
+        )
+        return [controls[token] if token in controls else next(plain) for token in ids.tolist()]
 
     def count_within(self, ids: Ids, start: str) -> int:
         """How many of a text's tokens lie wholly within `start`, with which it begins. Exact if byte-level."""

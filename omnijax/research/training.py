@@ -98,7 +98,7 @@ class _Run:
         self._objective = Objective(runner, self.trainable)
         self._epoch_steps = -(-len(self._lines) // recipe.batch)
         self.steps = recipe.epochs * self._epoch_steps
-        self._console = Console(stderr=True, markup=False, highlight=False)
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
     def go_on(self, folder: RunFolder, deadline: float) -> _State:
         """Take one step at least, and then more until the end or the deadline."""
