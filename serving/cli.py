@@ -9,7 +9,7 @@ from cyclopts import App
 
 from omnijax.errors import OmnijaxError
 from omnijax.heap import use_one_heap
-from serving.commands.bench_kernels import bench_kernels
+from serving.commands.bench import bench
 from serving.commands.calibrate import calibrate
 from serving.commands.convert import convert
 from serving.commands.decide import decide
@@ -33,7 +33,7 @@ app.command(calibrate)
 app.command(convert)
 app.command(train)
 app.command(doctor)
-app.command(App(name="bench", help="Measure speed on this machine.")).command(bench_kernels, name="kernels")
+app.command(bench)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

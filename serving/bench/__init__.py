@@ -1,0 +1,1 @@
+"""What `omnijax bench` measures, and how."""

@@ -1,0 +1,62 @@
+"""The real server on a thread of this process, on a free loopback port, and clients for it."""
+
+import json
+import socket
+import threading
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from http.client import HTTPConnection
+
+import uvicorn
+
+from omnijax.errors import OmnijaxError
+from omnijax.runner import Runner
+from serving.app import create_app
+from serving.bench.contenders import Reply
+from serving.bench.requests import Body
+from serving.options import ServerOptions
+
+HOST = "127.0.0.1"
+PATIENCE_SECONDS = 3600
+
+
+@contextmanager
+def serving(runner: Runner, *, clients: int, warm_tokens: int | None = None) -> Generator[int]:
+    """Gives the port. Until the block ends, the runner belongs to the server."""
+    options = ServerOptions(max_queue=2 * clients, deadline=PATIENCE_SECONDS, warm_tokens=warm_tokens)
+    config = uvicorn.Config(create_app(runner, options, wait=True), log_config=None, access_log=False, ws="none")
+    server = uvicorn.Server(config)
+    with socket.create_server((HOST, 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            while not server.started:
+                thread.join(0.01)
+                if not thread.is_alive():
+                    raise OmnijaxError("the benchmark's server did not start")
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def post(port: int, body: Body) -> Reply:
+    data = json.dumps(body).encode()
+    with closing(HTTPConnection(HOST, port, timeout=PATIENCE_SECONDS)) as connection:
+        began = time.perf_counter()
+        connection.request("POST", "/v1/systemone", data, {"content-type": "application/json"})
+        response = connection.getresponse()
+        content = response.read()
+        seconds = time.perf_counter() - began
+    if response.status != 200:
+        raise OmnijaxError(f"the server answered {response.status}: {content.decode(errors='replace')}")
+    return Reply(seconds, json.loads(content))
+
+
+def ask_over_http(port: int, bodies: Sequence[Body]) -> list[Reply]:
+    with ThreadPoolExecutor(len(bodies)) as clients:
+        return list(clients.map(partial(post, port), bodies))

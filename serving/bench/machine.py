@@ -1,0 +1,34 @@
+"""What a result says about where it was measured."""
+
+import platform
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+import psutil
+
+
+def describe_machine() -> dict[str, str]:
+    return {
+        "device": jax.devices()[0].device_kind,
+        "processor": _processor(),
+        "cores": str(usable_cores()),
+        "jax": jax.__version__,
+        "omnijax": version("omnijax"),
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()

@@ -1,0 +1,49 @@
+"""One run of `omnijax bench`."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import numpy as np
+
+from omnijax.runner import Runner
+from serving.bench.contenders import Ask, ask_in_process, contenders
+from serving.bench.loopback import ask_over_http, serving
+from serving.bench.results import IN_PROCESS, Timing
+from serving.bench.timing import Schedule, time_case, warm_up
+
+Case = tuple[str, int, bool]
+"""The way in, the state's length, and whether the questions are all the same."""
+
+
+def list_cases(vias: Sequence[str], lengths: Sequence[int], questions: int) -> list[Case]:
+    """Repeated questions are timed on the shortest state only."""
+    kinds = [(length, False) for length in sorted(set(lengths))] + [(min(lengths), True)] * (questions > 1)
+    return [(via, *kind) for via in vias for kind in kinds]
+
+
+def run_cases(sharing: Runner, schedule: Schedule, cases: Sequence[Case]) -> Iterator[list[Timing]]:
+    """Each case's timings as they come, sharing's first."""
+    rng = np.random.default_rng(0)
+    sharing.prepare(schedule.bodies(rng, max(length for _, length, _ in cases))[0])  # refuse it now, if at all
+    runners = contenders(sharing)
+    sharing.warm_up()  # the others use the same programs
+    for via in dict.fromkeys(via for via, _, _ in cases):
+        with _asking(runners, via, schedule.workload.clients) as asks:
+            warm_up(asks, schedule, rng)
+            for case in cases:
+                if case[0] == via:
+                    yield time_case(asks, schedule, rng, case)
+
+
+@contextmanager
+def _asking(runners: Mapping[str, Runner], via: str, clients: int) -> Generator[dict[str, Ask]]:
+    if via == IN_PROCESS:
+        yield {name: partial(ask_in_process, runner) for name, runner in runners.items()}
+        return
+    with ExitStack() as servers:
+        ports = {
+            name: servers.enter_context(serving(runner, clients=clients, warm_tokens=1))
+            for name, runner in runners.items()
+        }
+        yield {name: partial(ask_over_http, port) for name, port in ports.items()}

@@ -1,0 +1,97 @@
+"""Timing contenders in turn on the same requests, while checking that they give the same answers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from omnijax.errors import OmnijaxError
+from serving.bench.contenders import Ask, Reply
+from serving.bench.requests import Body, request
+from serving.bench.results import SHARING, Timing, Workload
+
+Name = TypeVar("Name")
+WARM_UP = 5
+WARM_UP_STATE = 16
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    workload: Workload
+    rounds: int
+    requests: int
+    """A round's, for each client."""
+    sample: int | None
+
+    def bodies(self, rng: np.random.Generator, state: int, *, repeated: bool = False) -> list[Body]:
+        """One for each client."""
+        load = self.workload
+        sizes = {"state": state, "questions": load.questions, "options": load.options}
+        return [request(rng, **sizes, repeated=repeated, screenshot=load.screenshot) for _ in range(load.clients)]
+
+    def sampled(self, contender: str) -> int | None:
+        return self.sample if contender != SHARING and self.sample and self.sample < self.workload.questions else None
+
+
+def in_turn(names: Sequence[Name], turn: int) -> list[Name]:
+    """Another one goes first each time, so that none always follows the same neighbour."""
+    shift = turn % len(names)
+    return [*names[shift:], *names[:shift]]
+
+
+def warm_up(asks: Mapping[str, Ask], schedule: Schedule, rng: np.random.Generator) -> None:
+    """Short requests: packs of every size were compiled before, so these are for the paths around them."""
+    for _ in range(WARM_UP):
+        body = schedule.bodies(rng, WARM_UP_STATE)[0]
+        for ask in asks.values():
+            ask([_first_questions(body, 2)])
+
+
+def time_case(
+    asks: Mapping[str, Ask], schedule: Schedule, rng: np.random.Generator, case: tuple[str, int, bool]
+) -> list[Timing]:
+    via, state, repeated = case
+    replies: dict[str, list[Reply]] = {name: [] for name in asks}
+    differences = dict.fromkeys(asks, 0.0)
+    tolerance = 0 if schedule.workload.exact else TOLERANCES[schedule.workload.dtype]
+    for turn in range(schedule.rounds * schedule.requests):
+        bodies = schedule.bodies(rng, state, repeated=repeated)
+        latest = {
+            name: asks[name]([_first_questions(body, schedule.sampled(name)) for body in bodies])
+            for name in in_turn(list(asks), turn)
+        }
+        for name, own in latest.items():
+            replies[name] += own
+            for reply, shared in zip(own, latest[SHARING], strict=True):
+                differences[name] = max(differences[name], answer_difference(reply.response, shared.response))
+            if differences[name] > tolerance:
+                raise OmnijaxError(f"{name} and {SHARING} disagree by {differences[name]:.1e} on a state of {state}")
+    timings = []
+    for name, own in replies.items():
+        sampled = schedule.sampled(name)
+        scale = schedule.workload.questions / sampled if sampled else 1
+        pooled = [round(1000 * scale * reply.seconds, 3) for reply in own]
+        p50, p95 = np.percentile(pooled, [50, 95]).tolist()
+        tokens = round(scale * float(np.mean([reply.response["usage"]["computed_tokens"] for reply in own])))
+        timings.append(Timing(via, state, repeated, name, p50, p95, pooled, tokens, differences[name], sampled))
+    return timings
+
+
+def answer_difference(response: Mapping[str, Any], reference: Mapping[str, Any]) -> float:
+    """Over the probabilities of the questions that `response` answers."""
+    return max(
+        abs(own - other)
+        for name, answer in response["answers"].items()
+        for own, other in zip(_probabilities(answer), _probabilities(reference["answers"][name]), strict=True)
+    )
+
+
+def _probabilities(answer: Mapping[str, Any]) -> Iterator[float]:
+    return iter(answer["probabilities"].values() if "probabilities" in answer else [answer["noul"]])
+
+
+def _first_questions(body: Body, count: int | None) -> Body:
+    return body | {"questions": dict(islice(body["questions"].items(), count))}
