@@ -41,7 +41,7 @@ def beside(runner: Runner, loaded: LoadedModel | None = None, **changes: Any) ->
 
 
 def contenders(sharing: Runner) -> dict[str, Runner]:
-    packing = beside(sharing, cache_mb=0)
+    packing = beside(sharing)
     packing.engine.share = False
     return {SHARING: sharing, PACKING: packing, ROW_BY_ROW: beside(sharing, reuse=False)}
 

@@ -27,7 +27,8 @@ def run_cases(sharing: Runner, schedule: Schedule, cases: Sequence[Case]) -> Ite
     rng = np.random.default_rng(0)
     sharing.prepare(schedule.bodies(rng, max(length for _, length, _ in cases))[0])  # refuse it now, if at all
     runners = contenders(sharing)
-    sharing.warm_up()  # the others use the same programs
+    for runner in runners.values():
+        runner.warm_up()
     for via in dict.fromkeys(via for via, _, _ in cases):
         with _asking(runners, via, schedule.workload.clients) as asks:
             warm_up(asks, schedule, rng)

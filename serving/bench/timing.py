@@ -1,18 +1,20 @@
 """Timing contenders in turn on the same requests, while checking that they give the same answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 
+from omnijax.compilation import compilations
 from omnijax.errors import OmnijaxError
 from serving.bench.contenders import Ask, Reply
 from serving.bench.requests import Body, request
 from serving.bench.results import SHARING, Timing, Workload
 
 Name = TypeVar("Name")
+Measured = TypeVar("Measured")
 WARM_UP = 5
 WARM_UP_STATE = 16
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -42,6 +44,14 @@ def in_turn(names: Sequence[Name], turn: int) -> list[Name]:
     return [*names[shift:], *names[:shift]]
 
 
+def without_compiling(measure: Callable[[int], Measured], turn: int) -> Measured:
+    """Measures again for as long as something had to be compiled meanwhile."""
+    while True:
+        compiled, measured = compilations().count, measure(turn)
+        if compilations().count == compiled:
+            return measured
+
+
 def warm_up(asks: Mapping[str, Ask], schedule: Schedule, rng: np.random.Generator) -> None:
     """Short requests: packs of every size were compiled before, so these are for the paths around them."""
     for _ in range(WARM_UP):
@@ -57,12 +67,16 @@ def time_case(
     replies: dict[str, list[Reply]] = {name: [] for name in asks}
     differences = dict.fromkeys(asks, 0.0)
     tolerance = 0 if schedule.workload.exact else TOLERANCES[schedule.workload.dtype]
-    for turn in range(schedule.rounds * schedule.requests):
+
+    def ask_all(turn: int) -> dict[str, list[Reply]]:
         bodies = schedule.bodies(rng, state, repeated=repeated)
-        latest = {
+        return {
             name: asks[name]([_first_questions(body, schedule.sampled(name)) for body in bodies])
             for name in in_turn(list(asks), turn)
         }
+
+    for turn in range(schedule.rounds * schedule.requests):
+        latest = without_compiling(ask_all, turn)
         for name, own in latest.items():
             replies[name] += own
             for reply, shared in zip(own, latest[SHARING], strict=True):
