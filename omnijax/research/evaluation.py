@@ -32,7 +32,8 @@ class Report:
             "accuracy_at_coverage": f"accuracy at {self._coverage * 100:g} % coverage",
             "log_loss": "log loss",
             "brier": "Brier",
-            "ece": "ECE",
+            "ece": "ECE of the top answer",
+            "ece_true": "ECE of P(true)",
             "score_error": "score error",
         }
         blocks = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 from omnijax.answers import choice_confidence, score_confidence
 from omnijax.research.predictions import Prediction
@@ -27,8 +27,26 @@ class Reliability(NamedTuple):
     """For each bin that is not empty."""
 
     probability: Float[np.ndarray, " bins"]
-    accuracy: Float[np.ndarray, " bins"]
+    frequency: Float[np.ndarray, " bins"]
     questions: Float[np.ndarray, " bins"]
+
+
+class Forecasts:
+    """Probabilities in equal bins, beside whether each thing came about."""
+
+    def __init__(self, p: Float[np.ndarray, " questions"], happened: Real[np.ndarray, " questions"]) -> None:
+        self._p, self._happened = p, happened
+        # Rounded, so that a probability on an edge is not moved across it by having been a logarithm.
+        self._bin = np.searchsorted(np.arange(1, BINS) / BINS, p.round(12))
+
+    def calibration_error(self, share: Float[np.ndarray, " questions"]) -> float:
+        return float(np.abs(np.bincount(self._bin, share * (self._p - self._happened))).sum())
+
+    def reliability(self) -> Reliability:
+        counts = np.bincount(self._bin).astype(float)
+        p, happened = (np.bincount(self._bin, values)[counts > 0] for values in (self._p, self._happened))
+        counts = counts[counts > 0]
+        return Reliability(p / counts, happened / counts, counts)
 
 
 class Scores:
@@ -36,9 +54,12 @@ class Scores:
         self.type = predictions[0].type
         self._request = np.unique([prediction.request for prediction in predictions], return_inverse=True)[1]
         columns = np.array([_measure(prediction) for prediction in predictions]).T
-        self._right, self._top, confidence, self._log_loss, self._brier, self._level_error = columns
-        # Rounded, so that a probability on an edge is not moved across it by having been a logarithm.
-        self._bin = np.searchsorted(np.arange(1, BINS) / BINS, self._top.round(12))
+        self._right, top, confidence, self._log_loss, self._brier, self._level_error = columns
+        self._of_top = Forecasts(top, self._right)
+        self._of_true = None
+        if self.type == "noul":
+            p_true = np.exp([prediction.log_p[1] for prediction in predictions])
+            self._of_true = Forecasts(p_true, np.array([prediction.label for prediction in predictions]))
         self._rank = np.unique(-confidence.round(12), return_inverse=True)[1]
 
     def __len__(self) -> int:
@@ -54,10 +75,8 @@ class Scores:
         return {name: Estimate(value, *bound) for (name, value), bound in zip(values.items(), bounds, strict=True)}
 
     def reliability(self) -> Reliability:
-        counts = np.bincount(self._bin).astype(float)
-        top, right = (np.bincount(self._bin, values)[counts > 0] for values in (self._top, self._right))
-        counts = counts[counts > 0]
-        return Reliability(top / counts, right / counts, counts)
+        """Of a noul's probability of true, and of any other type's top answer."""
+        return (self._of_true or self._of_top).reliability()
 
     def accuracy_at(
         self, coverages: Float[np.ndarray, " points"], weights: np.ndarray | None = None
@@ -73,9 +92,11 @@ class Scores:
             "accuracy": share @ self._right,
             "log_loss": share @ self._log_loss,
             "brier": share @ self._brier,
-            "ece": np.abs(np.bincount(self._bin, share * (self._top - self._right))).sum(),
+            "ece": self._of_top.calibration_error(share),
             "accuracy_at_coverage": self.accuracy_at(np.array([coverage]), weights)[0],
         }
+        if self._of_true:  # a lean towards one answer cancels out in the top answer's bins, but not in these
+            metrics["ece_true"] = self._of_true.calibration_error(share)
         if self.type == "score":
             metrics["score_error"] = share @ self._level_error
         return {name: float(value) for name, value in metrics.items()}

@@ -27,13 +27,13 @@ def draw(by_type: Sequence[Scores]) -> Figure:
     for scores in by_type:
         colour, label = COLOURS[scores.type], f"{scores.type} ({len(scores):,})"
         bins = scores.reliability()
-        reliability.plot(bins.probability, bins.accuracy, color=colour, marker=MARKERS[scores.type], ms=4, label=label)
+        reliability.plot(bins.probability, bins.frequency, color=colour, marker=MARKERS[scores.type], ms=4, label=label)
         areas = 500 * bins.questions / len(scores)
-        reliability.scatter(bins.probability, bins.accuracy, areas, color=colour, alpha=0.3, linewidths=0)
+        reliability.scatter(bins.probability, bins.frequency, areas, color=colour, alpha=0.3, linewidths=0)
         coverages = np.linspace(0, 1, min(len(scores), 200) + 1)[1:]
         risk.plot(coverages, 1 - scores.accuracy_at(coverages), color=colour, label=label)
     reliability.set(title="Reliability (area: share of questions)", xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-    reliability.set(xlabel="Probability of the top answer", ylabel="Accuracy")
+    reliability.set(xlabel="Probability of the top answer (noul: of true)", ylabel="How often it was so")
     risk.set(title="Risk and coverage", xlim=(0, 1), ylim=(0, None))
     risk.set(xlabel="Share answered, most confident first", ylabel="Error rate")
     for axes in (reliability, risk):
