@@ -1,14 +1,17 @@
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from omnijax.checkpoints import hub
 from omnijax.checkpoints.hub import UnavailableError
 from omnijax.errors import CheckpointError
+from omnijax.families import registry
 from omnijax.families.loading import DEFAULT_MODEL, STARTER
-from tests.families.asking import family_of, load
+from tests.families.asking import NOUL, encode, family_of, load, outcomes, softmax, turn
 from tests.tiny import WRITERS, write_llama, write_open_jev
-from tests.tiny.files import edit_json
+from tests.tiny.files import edit_json, write_json
 
 OPTIONAL = ("preprocessor_config.json", "tokenizer_config.json")
 
@@ -110,3 +113,16 @@ def test_whichever_file_is_damaged_or_missing_the_error_names_it(tmp_path, name)
                 load(folder)
         file.write_bytes(content)
     assert len(files) >= 4
+
+
+def test_the_manual_s_example_family_works(tmp_path, monkeypatch):
+    page, example = (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text(encoding="utf-8"), {}
+    exec(page.partition("```python")[2].partition("```")[0], example)
+    monkeypatch.setattr(registry, "RECOGNISERS", (example["recognise"], *registry.RECOGNISERS))
+    write_json(write_llama(tmp_path) / "verdict.json", {"temperature": 2})
+    family = load(tmp_path).family
+
+    round_ = encode(family, "late", NOUL)
+
+    assert turn(round_.rows[0]) == "late\n\nClaim: Is it late?"
+    np.testing.assert_allclose(outcomes(family, round_, lambda row: ([], [0, 4]))[0].probabilities, softmax([0, 2]))
