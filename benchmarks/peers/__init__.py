@@ -1,0 +1,1 @@
+"""omnijax beside transformers and llama.cpp, on the same weights and tokens."""

@@ -1,0 +1,71 @@
+"""Each benchmark runs through on the tiny shape. Nothing here is a claim about speed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.random_checkpoint import random_checkpoint
+from omnijax.families import load_model
+from omnijax.families.random_model import random_model
+from omnijax.limits import Limits
+from omnijax.settings import Settings
+from serving.bench.requests import request
+
+
+def results_of(folder, script, *flags):
+    command = [sys.executable, "-m", f"benchmarks.{script}", *map(str, flags), "-o", folder / "results.jsonl"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def test_a_random_checkpoint_holds_the_random_model(tmp_path):
+    loaded = load_model(Settings(random_checkpoint("tiny", tmp_path)), lambda _: np.float32)
+    made = random_model("tiny", lambda _: np.float32, Limits())
+
+    assert loaded.decoders[None].config == made.decoders[None].config
+    for own, other in zip(*(jax.tree.leaves((one.decoders, one.towers)) for one in (loaded, made)), strict=True):
+        np.testing.assert_array_equal(own, other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "flags", "verdicts"),
+    [
+        ("targets", ("--model", "tiny", "--rounds", 1), 5),
+        ("scaling", ("--shape", "tiny", "--rounds", 1), 6),
+        ("screenshots", ("--shape", "tiny", "--rounds", 1), 4),
+        ("screenshot_memory", ("--shape", "tiny"), 1),
+        ("ready", ("--model", "tiny"), 2),
+    ],
+)
+def test_each_target_gets_a_verdict(tmp_path, script, flags, verdicts):
+    assert sum(result["met"] is not None for result in results_of(tmp_path, script, *flags)) == verdicts
+
+
+@pytest.mark.slow
+def test_padding_is_what_a_lone_row_leaves_of_its_bucket(tmp_path):
+    body = request(np.random.default_rng(0), state=10, questions=1)
+    (tmp_path / "requests.jsonl").write_text(json.dumps({"request": body}) + "\n")
+
+    (result,) = results_of(
+        tmp_path, "padding", tmp_path / "requests.jsonl", "--prompts", random_checkpoint("tiny", tmp_path)
+    )
+
+    tokens = result["counters"]["computed_tokens"]
+    assert result["ratio"] == pytest.approx(1 - tokens / (tokens + -tokens % 32))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not {"TORCH_ENV", "LLAMA_ENV"} <= set(os.environ), reason="needs TORCH_ENV and LLAMA_ENV")
+def test_the_peers_logits_agree_with_ours(tmp_path):
+    peers = ("--torch-env", os.environ["TORCH_ENV"], "--llama-env", os.environ["LLAMA_ENV"], "--work", tmp_path)
+
+    results = results_of(tmp_path, "peers", *peers, "--models", "tiny", "--rounds", 1, "--tune", "never")
+
+    assert [result["difference"] < 1e-3 for result in results if "difference" in result] == [True] * 13
