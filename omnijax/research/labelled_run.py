@@ -81,6 +81,8 @@ def _looked_up(source: Source, lines: set[int], path: Path, settings: Settings) 
         calibration.warn_unless_for(*models)
     for record in source.records():
         same = by_id[json.dumps(record.id)]
+        if record.error and same and "error" not in same[0]:  # its line number happens to be another line's id
+            continue
         result = same.popleft() if same else None
         if record.line not in lines:
             continue

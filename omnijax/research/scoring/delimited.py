@@ -16,6 +16,7 @@ from omnijax.research.text_files import UNDECODABLE, Line, read_lines
 SEPARATORS = ",;\t|"
 EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 HEADER_SEARCH_LINES = 100
+TITLE_ROWS = 3
 
 
 class Cells(NamedTuple):
@@ -40,7 +41,7 @@ def delimited_rows(path: Path, columns: Columns, limits: Limits) -> Iterator[Row
     width = len(header.values)
     for cells in _split(chain(top, lines), separator):
         line, values, fault = cells
-        if line <= header.line or not (fault or cells.filled) or values == header.values:
+        if line <= header.line or not (fault or cells.filled) or (values == header.values and header.filled > 1):
             continue
         row = places.row(line, values + [""] * (width - len(values)))
         if not fault and any(value.strip() for value in values[width:]):
@@ -54,22 +55,20 @@ def _find_header(path: Path, top: Sequence[Line], columns: Columns) -> tuple[str
     separators = "\t" + SEPARATORS if path.suffix.lower() in (".tsv", ".tab") else SEPARATORS
     if top and (declared := EXCEL_SEPARATOR.fullmatch(top[0].text)):
         separators, top = declared[1], top[1:]
-    headers, others = [], []
-    for separator in separators:
-        rows = [cells for cells in _split(iter(top), separator) if cells.filled]
-        others += [(separator, cells) for cells in rows[:10]]
-        named = [cells for cells in rows if not columns.missing_from(cells.values)]
-        # A title may be the very name of a column, alone on its line.
-        if named[1:] and named[0].filled == 1 < named[1].filled and rows.index(named[1]) == rows.index(named[0]) + 1:
-            named = named[1:]
-        headers += [(separator, cells) for cells in named[:1]]
-    if not others:
+    readings = {
+        separator: [cells for cells in _split(iter(top), separator) if cells.filled] for separator in separators
+    }
+    if not any(readings.values()):
         raise OmnijaxError(f"{path} is empty: a table starts with a row of column names")
-    if headers:
-        first = min(cells.line for _, cells in headers)
-        below_a_title = [found for found in headers if found[1].filled > 1 and found[1].line <= first + 2]
-        return min(below_a_title or headers, key=lambda found: (found[1].line, -found[1].filled))
-    return min(others, key=lambda found: (found[1].filled == 1, found[1].line, -found[1].filled))
+    named, others = [], []
+    for separator, rows in readings.items():
+        for place, cells in enumerate(rows):
+            # A title may be the very name of a column. A header of several cells, with such a row below, outranks it.
+            heads_a_table = cells.filled > 1 and all(len(below.values) > 1 for below in rows[place + 1 : place + 2])
+            rank = (place - TITLE_ROWS * heads_a_table, -cells.filled)
+            (others if columns.missing_from(cells.values) else named).append((rank, separator, cells))
+    _, separator, header = min(named or others, key=lambda found: found[0])
+    return separator, header
 
 
 def _split(lines: Iterator[Line], separator: str) -> Iterator[Cells]:
