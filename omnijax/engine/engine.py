@@ -28,6 +28,7 @@ from pallas_kernels.tables import PAGE_SIZE
 MEMO_SHARE = 8
 """One part in so many of the cache is for pictures' tokens and remembered rows."""
 MEMO_ENTRY_BYTES = 512
+LEAST_JOB_TOKENS = 8
 UNPINNED_SLOTS = 2
 """A long row goes from one slot to another, pack by pack."""
 UNPINNED_PAGES = 32
@@ -79,8 +80,8 @@ class Engine:
 
     @property
     def waiting_tokens(self) -> int:
-        """An estimate, too high where jobs share with each other."""
-        return sum(max(job.remaining_tokens, 1) for job in self._jobs)
+        """An estimate. A job that adds nothing still counts, since it takes memory."""
+        return sum(max(job.added_tokens - job.computed_tokens, LEAST_JOB_TOKENS) for job in self._jobs)
 
     @property
     def cache_bytes(self) -> int:

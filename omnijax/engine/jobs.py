@@ -61,6 +61,8 @@ class Job:
         self.waiting = dict.fromkeys(ordered)
         """Depth first, so that few prefixes have to be stored at a time."""
         self.distinct_tokens = sum(len(row.tokens) for row in rows) - sum(_shared(*pair) for pair in pairwise(ordered))
+        self.added_tokens = 0
+        """Those that neither another job nor the cache had brought into the tree before it."""
         self.computed_tokens = 0
         self.cached_tokens = 0
         self.features: dict[bytes, Float[np.ndarray, "cells width"]] = {}

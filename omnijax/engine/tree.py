@@ -77,7 +77,7 @@ class Forest:
         lasting = {cuts.at_or_before(hint) for hint in hints if hint <= len(keys)}
         for stop in sorted({*cuts.spans, *lasting, len(keys)}):
             while node.end < stop:
-                node = self._descend(node, keys[node.end : stop], cuts)
+                node = self._descend(node, keys[node.end : stop], task)
                 if task.misses(node.start, node.end):
                     node.wanted_by[task] = None
             node.lasting |= stop in lasting
@@ -85,10 +85,12 @@ class Forest:
         self._leaves[task] = node
         task.keys = np.empty(0, np.int64)  # the tree has them now, once for all rows
 
-    def _descend(self, node: Node, keys: Keys, cuts: Cuts) -> Node:
+    def _descend(self, node: Node, keys: Keys, task: Task) -> Node:
+        cuts = task.cuts
         name = keys[: cuts.after(node.end) - node.end].tobytes()
         if (child := node.children.get(name)) is None:
             child = node.children[name] = Node(node, keys, cuts)
+            task.job.added_tokens += len(child)
             return child
         common = common_length(child.keys, keys)
         if common == len(child) == len(keys):

@@ -1,4 +1,7 @@
-"""Blockwise attention in plain XLA: an online softmax over the key blocks that a query block can see."""
+"""Blockwise attention in plain XLA: an online softmax over the key blocks that a query block can see.
+
+The heads of a group share their keys, so they go into one product as further lines: a token's lines follow each other.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.loops import repeat
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
@@ -15,10 +18,12 @@ from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 # Queries a block and key blocks a step. Larger steps run faster, and waste more along a mask's edge.
 SHORT_STEPS = 128, 4
 LONG_STEPS = 256, 8
+STORED_STEPS = 64, 8
 LONG_FROM = 1024
 FLOOR = -1e30  # finite, so that a query which has seen no key yet subtracts no infinity
 
 _product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+Lines = Float[Array, "kv_heads lines size"]
 
 
 class _Blocks(NamedTuple):
@@ -31,10 +36,19 @@ class _Blocks(NamedTuple):
     last: Int[Array, "blocks 64"]
 
 
+class _Keys(NamedTuple):
+    """The keys of one step."""
+
+    keys: Lines
+    values: Lines
+    first: Int[Array, " keys"]
+    last: Int[Array, " keys"]
+
+
 class _Softmax(NamedTuple):
-    peak: Float[Array, "kv_heads queries"]
-    mass: Float[Array, "kv_heads queries"]
-    total: Float[Array, "kv_heads queries size"]
+    peak: Float[Array, "kv_heads lines"]
+    mass: Float[Array, "kv_heads lines"]
+    total: Lines
 
 
 def attention(
@@ -48,66 +62,105 @@ def attention(
     static_bounds: bool = False,
 ) -> Float[Array, "tokens heads size"]:
     """`static_bounds` gives loops that have a reverse derivative."""
-    tokens, heads, size = query.shape
-    kv_heads = key.shape[1]
-    group = heads // kv_heads
+    (tokens, heads, size), kv_heads = query.shape, key.shape[1]
     if tokens == 0:
         return query
     block, blocks_per_step = (PAGE_SIZE, 1) if exact else LONG_STEPS if tokens >= LONG_FROM else SHORT_STEPS
-    block = block if exact else -(-tokens // -(-tokens // block))
-    origins = [] if pages is None else [_stored_blocks(pages)]
-    origins.append(_own_blocks(key, value, ranges))
+    blocks = -(-tokens // block)
+    block, group = block if exact else -(-tokens // blocks), heads // kv_heads
+    lines = _in_blocks(query, block).reshape(-1, kv_heads, group, size).swapaxes(0, 1).reshape(kv_heads, -1, size)
+    zeros = jnp.zeros(lines.shape[:2], jnp.float32)
+    begun = _Softmax(zeros + FLOOR, zeros, jnp.zeros(lines.shape, jnp.float32))
+    origins = [_own_blocks(key, value, ranges)]
+    if pages is not None and len(pages.table.page):
+        if exact or static_bounds:
+            origins.insert(0, _stored_blocks(pages))
+        else:
+            begun = _over_stored(lines, begun, _stored_blocks(pages), group)
 
-    def attend(item: tuple[Array, Array]) -> Array:
-        queries, start = item
-        # The heads of a group share their keys, so they go into one product as further lines.
-        queries = queries.reshape(block, kv_heads, group, size).transpose(1, 2, 0, 3).reshape(kv_heads, -1, size)
-        zeros = jnp.zeros(queries.shape[:2], jnp.float32)
-        softmax = _Softmax(zeros + FLOOR, zeros, jnp.zeros(queries.shape, jnp.float32))
-        for blocks in origins:
-            per_step = min(blocks_per_step, len(blocks.place))
-            step, steps = _steps(queries, start + jnp.arange(block), blocks, per_step)
-            most = -(-len(blocks.place) // per_step) if static_bounds else None
-            softmax = repeat(step, softmax, steps, most=most)
-        result = softmax.total / jnp.where(softmax.mass > 0, softmax.mass, 1)[..., None]
-        return result.reshape(heads, block, size).transpose(1, 0, 2).astype(query.dtype)
+    def attend(start: Array) -> Array:
+        queries, softmax = _window((lines, begun), start * group, block * group)
+        for origin in origins:
+            per_step = min(blocks_per_step, len(origin.place))
+            step, steps = _steps(queries, start + jnp.arange(block), origin, per_step)
+            softmax = repeat(step, softmax, steps, most=-(-len(origin.place) // per_step) if static_bounds else None)
+        return (softmax.total / jnp.where(softmax.mass > 0, softmax.mass, 1)[..., None]).astype(query.dtype)
 
-    query = _in_blocks(query, block)
-    starts = jnp.arange(len(query)) * block
-    result = lax.map(jax.checkpoint(attend) if static_bounds else attend, (query, starts))
-    return result.reshape(-1, heads, size)[:tokens]
+    result = lax.map(jax.checkpoint(attend) if static_bounds else attend, jnp.arange(blocks) * block)
+    return result.reshape(blocks, kv_heads, block, group, size).swapaxes(1, 2).reshape(-1, heads, size)[:tokens]
 
 
 def _steps(
-    queries: Float[Array, "kv_heads queries size"], at: Int[Array, " block"], blocks: _Blocks, per_step: int
+    queries: Lines, at: Int[Array, " block"], blocks: _Blocks, per_step: int
 ) -> tuple[Callable[[Array, _Softmax], _Softmax], Array]:
     """The loop over those `blocks` that the queries at positions `at` can see, and its length."""
-    kv_heads, _, size = queries.shape
     needed = jnp.any((blocks.first <= at[-1]) & (blocks.last > at[0]) & (blocks.first < blocks.last), axis=1)
     count = needed.sum()
     order = jnp.nonzero(needed, size=len(needed) + per_step, fill_value=0)[0]
 
     def step(index: Array, softmax: _Softmax) -> _Softmax:
         chosen = lax.dynamic_slice_in_dim(order, index * per_step, per_step)
-        listed = index * per_step + jnp.arange(per_step) < count
-        first = blocks.first[chosen].reshape(-1)
-        last = jnp.where(listed[:, None], blocks.last[chosen], 0).reshape(-1)
-
-        def load(pool: Array) -> Array:
-            # Select, never multiply: padding and the unused end of a page may hold NaN.
-            lines = pool[blocks.place[chosen]].reshape(-1, kv_heads, size)
-            return jnp.where((first < last)[:, None, None], lines, 0).transpose(1, 0, 2)
-
-        seen = (first <= at[:, None]) & (at[:, None] < last)
-        scores = _product("hqd,hkd->hqk", queries, load(blocks.keys))
-        scores = jnp.where(seen, scores.reshape(-1, *seen.shape) * size**-0.5, -jnp.inf).reshape(scores.shape)
-        peak = lax.stop_gradient(jnp.maximum(softmax.peak, scores.max(-1)))
-        weights = jnp.exp(scores - peak[..., None])
-        fade = jnp.exp(softmax.peak - peak)
-        added = _product("hqk,hkd->hqd", weights.astype(queries.dtype), load(blocks.values))
-        return _Softmax(peak, softmax.mass * fade + weights.sum(-1), softmax.total * fade[..., None] + added)
+        return _absorb(softmax, queries, at, _load(blocks, chosen, index * per_step + jnp.arange(per_step) < count))
 
     return step, -(-count // per_step)
+
+
+def _over_stored(lines: Lines, softmax: _Softmax, blocks: _Blocks, group: int) -> _Softmax:
+    """Each page is loaded once, and meets only the queries that see it, however many prefixes share the pack."""
+    tokens, listed = lines.shape[1] // group, len(blocks.place)
+    width, per_step = min(STORED_STEPS[0], tokens), min(STORED_STEPS[1], listed)
+    first, last = blocks.first[:, 0], jnp.minimum(blocks.last[:, 0], tokens)
+    end = jnp.max(jnp.where(first < last, jnp.arange(listed) + 1, 0))
+
+    def run_of_pages(carry: tuple[Array, _Softmax]) -> tuple[Array, _Softmax]:
+        entry, softmax = carry
+        chosen = entry + jnp.arange(per_step)
+        alike = (chosen < end) & (first[chosen] == first[entry]) & (last[chosen] == last[entry])
+        run = jnp.where(alike.all(), per_step, alike.argmin())
+        keys = _load(blocks, chosen, jnp.arange(per_step) < run)
+
+        def meet(index: Array, softmax: _Softmax) -> _Softmax:
+            # The last window is moved back to fit, and leaves alone the queries that the one before it has served.
+            fresh = first[entry] + index * width
+            start = jnp.minimum(fresh, tokens - width)
+            queries, part = _window((lines, softmax), start * group, width * group)
+            part = _absorb(
+                part, queries, start + jnp.arange(width), keys._replace(first=jnp.maximum(keys.first, fresh))
+            )
+            return jax.tree.map(
+                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start * group, 1), softmax, part
+            )
+
+        return entry + run, lax.fori_loop(0, -((first[entry] - last[entry]) // width), meet, softmax)
+
+    return lax.while_loop(lambda carry: carry[0] < end, run_of_pages, (jnp.int32(0), softmax))[1]
+
+
+def _load(blocks: _Blocks, chosen: Int[Array, " step"], listed: Bool[Array, " step"]) -> _Keys:
+    first = blocks.first[chosen].reshape(-1)
+    last = jnp.where(listed[:, None], blocks.last[chosen], 0).reshape(-1)
+
+    def lines(pool: Array) -> Array:
+        # Select, never multiply: padding and the unused end of a page may hold NaN.
+        loaded = pool[blocks.place[chosen]].reshape(-1, *pool.shape[2:])
+        return jnp.where((first < last)[:, None, None], loaded, 0).swapaxes(0, 1)
+
+    return _Keys(lines(blocks.keys), lines(blocks.values), first, last)
+
+
+def _absorb(softmax: _Softmax, queries: Lines, at: Int[Array, " block"], keys: _Keys) -> _Softmax:
+    at = jnp.repeat(at, queries.shape[1] // len(at))[:, None]
+    scores = _product("hqd,hkd->hqk", queries, keys.keys) * queries.shape[2] ** -0.5
+    scores = jnp.where((keys.first <= at) & (at < keys.last), scores, -jnp.inf)
+    peak = lax.stop_gradient(jnp.maximum(softmax.peak, scores.max(-1)))
+    weights = jnp.exp(scores - peak[..., None])
+    fade = jnp.exp(softmax.peak - peak)
+    added = _product("hqk,hkd->hqd", weights.astype(queries.dtype), keys.values)
+    return _Softmax(peak, softmax.mass * fade + weights.sum(-1), softmax.total * fade[..., None] + added)
+
+
+def _window(arrays: tuple[Lines, _Softmax], start: Array, length: int) -> tuple[Lines, _Softmax]:
+    return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, length, 1), arrays)
 
 
 def _own_blocks(key: Array, value: Array, ranges: KeyRanges) -> _Blocks:
