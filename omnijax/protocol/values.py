@@ -42,7 +42,8 @@ def decode_json(data: bytes, limits: Limits) -> Json:
     try:
         value = json.loads(text, object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
+        around = text[max(0, error.pos - 20) : error.pos + 20]
+        where = f"line {error.lineno}, column {error.colno}, near {' '.join(around.split())!r}"
         raise RequestError(f"the request is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
     except RecursionError:
         raise _too_deep(limits, ()) from None

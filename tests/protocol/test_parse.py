@@ -147,6 +147,7 @@ def test_decoding_keeps_what_a_prompt_would_spell(encoding):
     [
         (b"", "the request is empty"),
         (b'{\n"a": 1,,}', "not valid JSON: .* at line 2, column 8"),
+        (b"// a comment\n{}", "at line 1, column 1, near '// a comment {}'"),
         (b'{"a": "caf\xe9"}', "not UTF-8 text: see byte 10"),
         (b'{"a": {"b": 1, "b": 1}}', "^a: the key 'b' appears twice"),
         (b'{"a": NaN}', "^a: nan is not a finite number"),
