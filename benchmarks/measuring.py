@@ -5,6 +5,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +123,7 @@ def time_cold(engine: Engine, rows: Sequence[Row]) -> float:
 
 def warm(engine: Engine) -> None:
     """Runs a pack of each usual size, which compiles it and touches the memory that it needs."""
-    rng = np.random.default_rng(1)
+    rng, adapter = np.random.default_rng(1), next(iter(engine.device.weights))
     for size in engine.buckets.usual:
-        time_cold(engine, questions_on(rng, random_tokens(rng, size - 8), 1, 8))
+        time_cold(engine, [replace(row_of(random_tokens(rng, size), keep_at=(size - 8,)), adapter=adapter)])
     engine.forget()

@@ -13,12 +13,13 @@ from functools import partial
 import numpy as np
 
 from benchmarks.arithmetic import arithmetic
-from benchmarks.measuring import Log, alternate, medians, parser, rows_of, run_job, timed
+from benchmarks.measuring import Log, alternate, medians, parser, rows_of, run_job, timed, warm
 from omnijax.families.random_model import RANDOM_SHAPES, FamilyName, as_family
 from omnijax.runner import Runner
 from omnijax.settings import Settings
 from serving.bench.contenders import beside, open_runner
 from serving.bench.requests import Body, request
+from serving.bench.timing import without_compiling
 
 CASES: dict[str, tuple[FamilyName, int, int]] = {
     "omnijev-12-questions": ("omnijev", 12, 4),
@@ -35,16 +36,21 @@ SAMPLED_ROWS = 2
 def without_reuse(runner: Runner, bodies: Mapping[str, Body], *, whole: bool) -> dict[str, float]:
     """Seconds with --no-reuse. The tower runs once a request even then, so it is timed apart from the sampled rows."""
     plain = beside(runner, reuse=False)
-    plain.warm_up()
     if whole:
+        warm(plain.engine)
         return {name: timed(plain.decide, body) for name, body in bodies.items()}
     rows = {name: rows_of(plain, body) for name, body in bodies.items()}
     sample = max(rows.values(), key=len)[:SAMPLED_ROWS]
     ((_, picture),) = sample[0].pictures
-    job = plain.engine.job(sample)
-    encode = plain.engine.device.encoders[sample[0].adapter]
-    tower = timed(lambda: job.features.update({picture.digest: encode(picture)}))
-    token = timed(run_job, plain.engine, job) / sum(len(row.tokens) for row in sample)
+    features, encode = {}, plain.engine.device.encoders[sample[0].adapter]
+    tower = timed(lambda: features.update({picture.digest: encode(picture)}))
+
+    def time_sample(_: int) -> float:
+        job = plain.engine.job(sample)
+        job.features.update(features)
+        return timed(run_job, plain.engine, job)
+
+    token = without_compiling(time_sample, 0) / sum(len(row.tokens) for row in sample)
     return {name: tower + token * sum(len(row.tokens) for row in own) for name, own in rows.items()}
 
 
@@ -60,7 +66,7 @@ def measure(runner: Runner, family: str, cases: list[str], log: Log, *, rounds: 
         return timed(runner.decide, body)
 
     ((_, picture),) = rows_of(runner, bodies[ONE])[0].pictures
-    runner.warm_up()
+    warm(runner.engine)
     for encoder in runner.engine.device.encoders.values():
         encoder.compile(encoder.bucket(picture.token_count))
     seconds = alternate({name: partial(cold, body) for name, body in bodies.items()}, rounds)
