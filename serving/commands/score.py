@@ -48,7 +48,7 @@ def score(
     if ray_workers and ray is None:
         raise OmnijaxError("--ray-workers needs --ray ADDRESS")
     check_writable(output, table.questions, flags.calibration)
-    source = table.source(input, flags.limits)
+    source = table.source(input if ray is None else input.absolute(), flags.limits)
     if ray is None:
         scoring = nullcontext(LocalScorer(flags.settings()))
     else:
