@@ -88,7 +88,7 @@ class OmniJev:
             stem = encoder.prompt(self.frame.around(turn), question)
             stems.append(stem.tokens)
             for text in options:
-                prompt = encoder.branch(stem, [self.markers[0], text, self.markers[1]], question)
+                prompt = encoder.branch(stem, [self.markers[0], text[:OPTION_CHARACTERS], self.markers[1]], question)
                 words = [] if question.type == "score" else prompt.tokens[stem.last + 2 : -1].tolist()
                 picks = (*enumerate(words[:1], stem.last), *enumerate(words, stem.last + 1))
                 rows.append(
@@ -103,6 +103,10 @@ class OmniJev:
                 )
         types = {question.name: question.type for question in request.questions}
         counts = dict(zip(types, map(len, texts), strict=True))
+        truncated = {
+            question.name: [key for key, text in zip(question.options, own, strict=False) if text[OPTION_CHARACTERS:]]
+            for question, own in zip(request.questions, texts, strict=True)
+        }
 
         def logits(reads: Sequence[Reads], run_head: RunHead) -> dict[str, Any]:
             hidden = stack([read.hidden for read in reads])
@@ -114,7 +118,7 @@ class OmniJev:
             }
 
         def finish(logits: Mapping[str, np.ndarray]) -> dict[str, Outcome]:
-            return {name: _outcome(types[name], values) for name, values in logits.items()}
+            return {name: _outcome(types[name], values, truncated[name]) for name, values in logits.items()}
 
         return Round(rows, encoder.total - _common_length(stems) * (len(rows) - 1), logits, finish)
 
@@ -129,10 +133,11 @@ class OmniJev:
         return logits / self.meta.temperatures.get(kind, self.meta.temperature)
 
 
-def _outcome(kind: QuestionType, logits: np.ndarray) -> Outcome:
+def _outcome(kind: QuestionType, logits: np.ndarray, truncated: list[str]) -> Outcome:
+    extra = {"truncated": truncated} if truncated else {}
     if kind != "choice":
-        return Outcome(softmax(logits))
-    return Outcome(softmax(logits[:-1]), {"abstain": float(softmax(logits)[-1])})
+        return Outcome(softmax(logits), extra)
+    return Outcome(softmax(logits[:-1]), {"abstain": float(softmax(logits)[-1])} | extra)
 
 
 def _common_length(stems: Sequence[np.ndarray]) -> int:
@@ -172,7 +177,7 @@ def _option_texts(question: Question) -> list[str]:
     texts = {key: "" if value is None else as_text(value) for key, value in question.options.items()}
     if question.type == "choice" and not question.extra.get("options"):
         texts = {key: f"{key}: {text}" if text else key for key, text in texts.items()}
-    return [text[:OPTION_CHARACTERS] for text in texts.values()]
+    return list(texts.values())
 
 
 def _region(region: Json, path: FieldPath) -> str:

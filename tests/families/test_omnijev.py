@@ -110,6 +110,16 @@ def test_a_malformed_option_is_refused_with_its_path(omnijev, question, path):
     assert raised.value.path == ("questions", "0", *path)
 
 
+def test_an_answer_names_the_options_that_were_cut_short(omnijev):
+    round_ = ask(
+        omnijev, CHOICE | {"criteria": {"a": "x" * 197, "b": "x" * 198}}, SCORE | {"criteria": ["x" * 201]}, SCORE
+    )
+
+    answers = outcomes(omnijev, round_, lambda row: (np.zeros((2, 64)), np.zeros(len(row.picks))))
+
+    assert [answer.extra.get("truncated") for answer in answers] == [["b"], ["0"], None]
+
+
 def test_a_request_needs_a_picture_and_no_video(omnijev):
     with pytest.raises(RequestError, match="about a picture"):
         encode(omnijev, "x", NOUL)
