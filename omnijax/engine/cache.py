@@ -9,9 +9,14 @@ import numpy as np
 from jaxtyping import Int
 
 from omnijax.engine.buckets import SPARE_PAGES
+from omnijax.engine.jobs import Task
 from omnijax.engine.pool import NO_PREFIX, Pool, Prefix
 from omnijax.engine.tree import Forest, Node
 from pallas_kernels.tables import PAGE_SIZE
+
+UNPINNED_SLOTS = 2
+"""A long row goes from one slot to another, pack by pack."""
+UNPINNED_PAGES = 32
 
 
 @dataclass
@@ -37,9 +42,20 @@ class PrefixCache:
     def is_pinned(self, node: Node) -> bool:
         return bool(self.pins) and node in self.pins.values()
 
-    def unpinned_pages(self) -> int:
+    def pin(self, owner: object, task: Task) -> bool:
+        """Pin the end of a waiting row, unless that would leave other rows no room to run."""
+        node = self.forest.leaf(task)
+        no_slots = self.pool.slots and self.pool.slots - len({node, *self.pins.values()}) < UNPINNED_SLOTS
+        if not self.is_pinned(node) and (no_slots or not self.fits_beside_pins(task, UNPINNED_PAGES)):
+            return False
+        self.pins[owner] = node
+        return True
+
+    def fits_beside_pins(self, task: Task, spare_pages: int = 0) -> bool:
+        row = list(self.forest.leaf(task).upwards())
+        held = next((node.end for node in row if self.is_pinned(node) and node.end <= task.missing[0]), 0)
         pinned = {page for node in self.pins.values() if node.prefix for page in node.prefix.pages.tolist()}
-        return self.pool.pages - len(pinned)
+        return len(pinned) + (row[0].end - held) // PAGE_SIZE + 2 + spare_pages <= self.pool.pages
 
     def reserve(self, reservation: Reservation, node: Node, *, preempt: bool = False) -> bool:
         """Find room to keep `node`. With `preempt`, waiting rows may lose their prefixes, and compute them again."""

@@ -1,37 +1,31 @@
 """Jobs in, reads out: one pack a step, of whatever is waiting."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import jax
 import numpy as np
-from cachetools import LRUCache
-from jaxtyping import Float
 
 from omnijax.engine.buckets import Buckets
 from omnijax.engine.cache import PrefixCache
+from omnijax.engine.delivery import deliver
 from omnijax.engine.device import Device
 from omnijax.engine.jobs import Job, Task
 from omnijax.engine.layout import PictureCells
+from omnijax.engine.memo import Cells, Memo
 from omnijax.engine.planner import Plan, Planner
 from omnijax.engine.pool import Pool
-from omnijax.engine.rows import Reads, Row
+from omnijax.engine.rows import Picture, Row
 from omnijax.errors import InferenceError
 from omnijax.model.decoder import Decoder
 from omnijax.model.layers import Numerics
 from omnijax.model.pack import Pack
 from omnijax.model.vision import VisionTower
-from pallas_kernels.tables import PAGE_SIZE
 
 MEMO_SHARE = 8
 """One part in so many of the cache is for pictures' tokens and remembered rows."""
-MEMO_ENTRY_BYTES = 512
 LEAST_JOB_TOKENS = 8
-UNPINNED_SLOTS = 2
-"""A long row goes from one slot to another, pack by pack."""
-UNPINNED_PAGES = 32
 PINS_FILL_STORE = "the states that are held fill the store: release one, or raise cache_mb"
 
 
@@ -51,17 +45,16 @@ class Engine:
         self.config = next(iter(decoders.values())).config
         self.buckets = buckets
         self.counts: Counter[str] = Counter()
-        memo_bytes = cache_bytes // MEMO_SHARE if reuse else 0
-        prefix_bytes = cache_bytes - memo_bytes if reuse else 0
+        memo_bytes = cache_bytes // MEMO_SHARE
         self._new_pool = partial(
             Pool,
             self.config,
             numerics.dtype,
-            cache_bytes=prefix_bytes,
+            cache_bytes=cache_bytes - memo_bytes,
             row_pages=buckets.listed_pages,
             devices=numerics.devices,
         )
-        self._memo: LRUCache = LRUCache(memo_bytes, getsizeof=_memo_size)
+        self._memo = Memo(memo_bytes if reuse else 0)
         self._reuse = reuse
         self.share = reuse
         """Switch it off to measure packing alone: rows still run side by side, but each one whole."""
@@ -72,7 +65,6 @@ class Engine:
     def _start_afresh(self) -> None:
         self._cache = PrefixCache(self._new_pool(), exact=self.buckets.exact)
         self._planner = Planner(self.config, self.buckets, self._cache, reuse=self._reuse)
-        self._memo_keys: dict[Task, Hashable] = {}
 
     @property
     def busy(self) -> bool:
@@ -85,7 +77,7 @@ class Engine:
 
     @property
     def cache_bytes(self) -> int:
-        return self._cache.pool.used_bytes + int(self._memo.currsize)
+        return self._cache.pool.used_bytes + self._memo.used_bytes
 
     def job(self, rows: Sequence[Row], tenant: str = "") -> Job:
         return Job(rows, tenant=tenant, width=self.config.width, cut_step=self.buckets.cut_step)
@@ -94,7 +86,7 @@ class Engine:
         self._jobs[job] = None
         forest = self._cache.forest
         for task in list(job.waiting):
-            if self._recall(task):
+            if self._memo.recall(task):
                 del job.waiting[task]
             elif self.share:
                 forest.insert((job.tenant, task.row.adapter), task, task.row.keep_at)
@@ -102,7 +94,7 @@ class Engine:
             else:
                 forest.insert(task, task)
         self.counts.update(cache_hits=job.cached_tokens > 0, cached_tokens=job.cached_tokens)
-        if self._cache.pins and any(self._pages_needed(task) > self._cache.unpinned_pages() for task in job.waiting):
+        if self._cache.pins and not all(map(self._cache.fits_beside_pins, job.waiting)):
             job.error = InferenceError(PINS_FILL_STORE)
             self._retire(list(job.waiting))
 
@@ -110,15 +102,10 @@ class Engine:
         """Keep the one row of `job`, just added and hinted at its end, until `owner` is unpinned or gone."""
         if job.error:
             raise job.error
-        cache, (task,) = self._cache, job.waiting
-        node = cache.forest.leaf(task)
-        if not cache.is_pinned(node):
-            slots_left = cache.pool.slots - len({node, *cache.pins.values()})
-            pages_left = cache.unpinned_pages() - self._pages_needed(task)
-            if (cache.pool.slots and slots_left < UNPINNED_SLOTS) or pages_left < UNPINNED_PAGES:
-                raise InferenceError(PINS_FILL_STORE)
-        cache.pins[owner] = node
-        if node.prefix:
+        (task,) = job.waiting
+        if not self._cache.pin(owner, task):
+            raise InferenceError(PINS_FILL_STORE)
+        if self.has_pinned(owner):
             self._retire([task])
 
     def has_pinned(self, owner: object) -> bool:
@@ -128,12 +115,6 @@ class Engine:
     def unpin(self, owner: object) -> None:
         self._cache.pins.pop(owner, None)
         self.trim()
-
-    def _pages_needed(self, task: Task) -> int:
-        """At most, beside those that are pinned."""
-        row = list(self._cache.forest.leaf(task).upwards())
-        pinned = (node.end for node in row if self._cache.is_pinned(node) and node.end <= task.missing[0])
-        return (row[0].end - next(pinned, 0)) // PAGE_SIZE + 2
 
     def drop(self, job: Job) -> None:
         if job in self._jobs:
@@ -169,7 +150,7 @@ class Engine:
         layout = plan.layout
         try:
             pack = self._with_features(layout.pack, layout.pictures)
-            self._deliver(plan, self.device.run(plan.adapter, pack))
+            deliver(plan, self.device.run(plan.adapter, pack), self.device)
         except (InferenceError, jax.errors.JaxRuntimeError, MemoryError) as error:
             self._fail(plan, error)
             return
@@ -186,31 +167,8 @@ class Engine:
         self._cache.drop_spent([step for source in plan.reservation.sources for step in source.upwards()])
         done = [task for task in readers if not task.missing]
         for task in done:
-            if task in self._memo_keys:
-                self._remember(self._memo_keys[task], task.reads)
+            self._memo.remember(task)
         self._retire(done)
-
-    def _deliver(self, plan: Plan, hidden: Float[np.ndarray, "reads width"]) -> None:
-        """Hand each waiting row its part of the pack's reads."""
-        layout = plan.layout
-        picks = []
-        for node in layout.chosen:
-            for task in node.wanted_by:
-                read = (node.start <= task.read_at) & (task.read_at < node.end)
-                np.asarray(task.reads.hidden)[read] = hidden[layout.read_lines(node, task.read_at[read])]
-                if len(picked := np.flatnonzero((node.start <= task.pick_at) & (task.pick_at < node.end))):
-                    picks.append((task, picked, layout.read_lines(node, task.pick_at[picked])))
-        if not picks:
-            return
-        pairs = np.concatenate([np.stack([lines, task.pick_token[picked]], axis=1) for task, picked, lines in picks])
-        distinct, order = np.unique(pairs, axis=0, return_inverse=True)
-        logits = self.device.pick(plan.adapter, hidden[distinct[:, 0]], distinct[:, 1])[order.ravel()]
-        normalisers = np.zeros(len(hidden), np.float32)
-        if normalised := sorted({line for task, _, lines in picks if task.row.normalise for line in lines}):
-            normalisers[normalised] = self.device.normalisers(plan.adapter, hidden[normalised])
-        parts = np.split(logits, np.cumsum([len(picked) for _, picked, _ in picks])[:-1])
-        for (task, picked, lines), part in zip(picks, parts, strict=True):
-            np.asarray(task.reads.picks)[picked] = part - normalisers[lines] if task.row.normalise else part
 
     def _fail(self, plan: Plan, error: Exception) -> None:
         """Nothing of the pack is kept. If several jobs were in it, each runs again by itself."""
@@ -231,7 +189,6 @@ class Engine:
         stored = {}
         for task in tasks:
             del task.job.waiting[task]
-            self._memo_keys.pop(task, None)
             stored.update(dict.fromkeys(self._cache.forest.remove(task)))
         self._cache.drop_spent(stored)
 
@@ -240,35 +197,11 @@ class Engine:
             return pack
         features = np.zeros(pack.features.shape, np.float32)
         for part in pictures:
-            job, adapter, digest = part.task.job, part.task.row.adapter, part.picture.digest
-            if digest not in job.features:
-                key = job.tenant, adapter, digest
-                if (cells := self._memo.get(key)) is None:
-                    cells = self.device.encoders[adapter](part.picture)
-                    self.counts.update(pictures=1)
-                    self._remember(key, cells)
-                job.features[digest] = cells
-            cells = job.features[digest][part.cells]
+            encode = partial(self._encode, part.task.row.adapter)
+            cells = self._memo.cells(part.task, part.picture, encode)[part.cells]
             features[part.place : part.place + len(cells)] = cells
         return pack._replace(features=features)
 
-    def _recall(self, task: Task) -> bool:
-        row = task.row
-        if not (row.remember and self._memo.maxsize):
-            return False
-        asked = repr((row.reads, row.picks, row.normalise, len(task.keys))).encode()
-        key = task.job.tenant, row.adapter, hashlib.blake2b(asked + task.keys.tobytes()).digest()
-        if (reads := self._memo.get(key)) is None:
-            self._memo_keys[task] = key
-            return False
-        task.reads = reads
-        return True
-
-    def _remember(self, key: Hashable, value: Reads | np.ndarray) -> None:
-        finite = all(np.isfinite(part).all() for part in jax.tree.leaves(value))
-        if finite and _memo_size(value) <= self._memo.maxsize:
-            self._memo[key] = value
-
-
-def _memo_size(value: Reads | np.ndarray) -> int:
-    return MEMO_ENTRY_BYTES + sum(part.nbytes for part in jax.tree.leaves(value))
+    def _encode(self, adapter: str | None, picture: Picture) -> Cells:
+        self.counts.update(pictures=1)
+        return self.device.encoders[adapter](picture)

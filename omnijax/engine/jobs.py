@@ -1,7 +1,7 @@
 """Rows on their way through the engine."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -65,8 +65,8 @@ class Job:
         """Those that neither another job nor the cache had brought into the tree before it."""
         self.computed_tokens = 0
         self.cached_tokens = 0
-        self.features: dict[bytes, Float[np.ndarray, "cells width"]] = {}
-        """Its pictures' tokens, by digest."""
+        self.features: dict[Hashable, Float[np.ndarray, "cells width"]] = {}
+        """Its pictures' tokens."""
         self.alone = False
         """Set after a pack that it was in failed, to find out whose fault that was."""
         self.error: OmnijaxError | None = None

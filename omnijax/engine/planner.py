@@ -118,7 +118,8 @@ class Planner:
         for node, task in chosen.items():
             fork = len(node.children) > 1 and node.end <= max(task.row.keep_at, default=0)
             if not node.prefix and (node.lasting or fork):
-                above = (step.end for step in node.upwards() if step is not node and (step.prefix or step in keeps))
+                stored = (step for step in node.upwards() if step.prefix or step in keeps)
+                above = (step.end for step in stored if step.lasting and step is not node)
                 worth = WORTH_A_HINT if node.lasting else WORTH_A_FORK
                 if node.end - next(above, 0) >= worth or self._cache.is_pinned(node):
                     node.lasting = True

@@ -28,6 +28,15 @@ def test_two_stored_prefixes_serve_one_pack(config):
         assert_right(job, decoder(config))
 
 
+@pytest.mark.parametrize("length", [127, 128, 129, 131, 136])
+def test_a_state_is_kept_wherever_a_pack_ends_near_its_end(length):
+    running = engine(cache_bytes=CACHE)
+
+    computed = [run(running, ask(text(length, 0), question)).computed_tokens for question in (1, 2)]
+
+    assert computed == [length + 10, 10]
+
+
 def test_a_system_prompt_is_found_again_under_a_new_state():
     running, system = engine(cache_bytes=CACHE), text(20, 0)
     run(running, ask(np.r_[system, text(30, 1)], 2, keep_at=(20, 50)))
