@@ -1,5 +1,6 @@
 """The process around the application: its socket, its signals and its exit."""
 
+import asyncio
 import errno
 import ipaddress
 import logging
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients (30) and load balancers (60) keep an idle connection, so that they close it, not we."""
 HANDOVER_SECONDS = 1
-"""How long a busy server still takes requests after a signal, so that those already on the wire are not cut off."""
+"""How long open connections are still served after a signal, so that a request on the wire is not cut off."""
 
 
 class DrainingServer(uvicorn.Server):
@@ -34,7 +35,11 @@ class DrainingServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("draining", extra={"fields": {"requests": self._service.admission.requests}})
-        if self._service.admission.requests:
+        # Uvicorn would close the port after the handover, and reset whoever had only just reconnected.
+        for listener in [*self.servers, *(sockets or [])]:
+            listener.close()
+        await asyncio.sleep(0.05)  # a connection that was accepted this instant is not yet counted
+        if self.server_state.connections:
             self.config.timeout_lame_duck = HANDOVER_SECONDS
         await super().shutdown(sockets)
 

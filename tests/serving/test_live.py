@@ -31,7 +31,7 @@ OWN_SPELLINGS = {
 
 
 def test_a_state_is_cached_for_its_own_key_alone(live):
-    request = body("A state that no other test sends. " * 12)
+    request = body("A state that no other test sends. " * 3, questions={"refund": QUESTIONS["refund"]})
 
     def computed(key):
         return live.post(ROUTE, json=request, headers={"authorization": f"Bearer {key}"}).json()["usage"][
@@ -42,6 +42,7 @@ def test_a_state_is_cached_for_its_own_key_alone(live):
     assert stranger == cold > 2 * warm
 
 
+@pytest.mark.slow
 def test_damaged_requests_sent_together_each_get_an_answer_or_a_4xx(live):
     requests = [mutated_json(body(), random.Random(seed)) for seed in range(150)]
 

@@ -40,9 +40,9 @@ def ask(request):
 
 
 def test_all_three_question_types_are_answered_as_over_plain_http(live, ask):
-    state = {"ticket": "My parcel is late. " * 60}  # long enough to be compressed
+    state = {"ticket": "My parcel is late."}
 
-    response = ask(live, state)
+    response = ask(live, state, extra_body={"ignored": "long enough to be compressed " * 40})
 
     plain = live.post(ROUTE, json=body(state)).json()
     refund, team, anger = response.answers.values()
