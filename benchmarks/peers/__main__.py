@@ -56,7 +56,7 @@ def settings_of(peer: Peer, folder: Path, flags: argparse.Namespace, log: Log) -
     return first_choices(peer) | json.loads(kept.read_text())
 
 
-def compare(model: str, flags: argparse.Namespace) -> None:
+def compare(model: str, flags: argparse.Namespace) -> list[bool]:
     log, folder = Log(flags.output, "peers", model), model_folder(model, flags.work)
     engine = Runner.open(Settings(folder, dtype="float32")).engine
     peers = [install(name, folder, engine.config, flags) for name in flags.peers]
@@ -69,8 +69,7 @@ def compare(model: str, flags: argparse.Namespace) -> None:
             log(worker.peer.name, f"{worker.about}; {json.dumps(worker.settings)}", settings=worker.settings)
             for mode in worker.peer.modes:
                 worker.run(mode, [row.tokens for row in questions_on(rng, random_tokens(rng, 64), 2)], 64)
-        for name in flags.cases:
-            run_case(name, engine, workers, log, rounds=flags.rounds, whole=flags.whole)
+        return [run_case(name, engine, workers, log, rounds=flags.rounds, whole=flags.whole) for name in flags.cases]
 
 
 def _key(*paths: Path | None) -> str:
@@ -88,8 +87,9 @@ def main(arguments: list[str] | None = None) -> None:
     flags.add_argument("--whole", action="store_true", help="time the slow baselines on all rows, not on a sample")
     chosen = flags.parse_args(arguments)
     chosen.work.mkdir(parents=True, exist_ok=True)
-    for model in chosen.models:
-        compare(model, chosen)
+    agreements = [agreed for model in chosen.models for agreed in compare(model, chosen)]
+    if not all(agreements):
+        sys.exit("a peer's logits differ from ours, so its times mean nothing")
 
 
 if __name__ == "__main__":

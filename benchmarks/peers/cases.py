@@ -55,7 +55,8 @@ CASES = {
 }
 
 
-def run_case(name: str, engine: Engine, workers: Sequence[Worker], log: Log, *, rounds: int, whole: bool) -> None:
+def run_case(name: str, engine: Engine, workers: Sequence[Worker], log: Log, *, rounds: int, whole: bool) -> bool:
+    """Says whether every peer's logits agreed with ours."""
     case, rng = CASES[name], np.random.default_rng(0)
     inputs = [case.rows(rng) for _ in range(rounds)]
     logits: dict[tuple[str, int], np.ndarray] = {}
@@ -83,17 +84,20 @@ def run_case(name: str, engine: Engine, workers: Sequence[Worker], log: Log, *, 
     seconds = alternate({OURS: ours, **peers}, rounds)
     middle = medians(seconds)
     log(name, f"{OURS} {middle[OURS]:.3f} s", contender=OURS, seconds=seconds[OURS])
+    agreed = True
     for contender in peers:
         difference = max(_difference(logits[contender, turn], logits[OURS, turn]) for turn in range(rounds))
-        if not difference <= TOLERANCE:
-            raise RuntimeError(
-                f"{name}: the logits of {contender} differ from ours by {difference:.2g} of their spread"
-            )
+        if difference > TOLERANCE:
+            summary = f"the logits of {contender} DIFFER from ours, by {difference:.2g} of their spread"
+            log(name, summary, met=False, contender=contender, seconds=seconds[contender])
+            agreed = False
+            continue
         ratio, target, sample = middle[contender] / middle[OURS], case.targets.get(contender, 1), samples[contender]
         scaled = f" (scaled from {sample} of {len(inputs[0])} rows)" if sample else ""
         summary = f"{contender} {middle[contender]:.3f} s{scaled}, {ratio:.2f} × ours (target {target})"
         figures = {"seconds": seconds[contender], "ratio": ratio, "sampled_rows": sample, "difference": difference}
         log(name, f"{summary}; logits within {difference:.0e}", met=ratio > target, contender=contender, **figures)
+    return agreed
 
 
 def _difference(theirs: np.ndarray, ours: np.ndarray) -> float:

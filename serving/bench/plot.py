@@ -28,12 +28,12 @@ def draw(result: Result, path: Path) -> None:
             places = [place + (index - (len(names) - 1) / 2) * 0.27 for place in range(len(own))]
             whiskers = [[0] * len(own), [timing.p95_ms - timing.p50_ms for timing in own]]
             label = f"{name} (scaled from a sample)" if own[0].sampled_questions else name
-            bars = panel.bar(places, [timing.p50_ms for timing in own], 0.27, yerr=whiskers, label=label)
-            panel.bar_label(bars, fmt="{:,.0f}", fontsize=7)
+            panel.bar(places, [timing.p50_ms for timing in own], 0.27, yerr=whiskers, label=label)
             panel.set_xticks(range(len(own)), [f"{timing.state_tokens:,}" for timing in own])
-        panel.set(title=via, xlabel="tokens in the state")
+        panel.set(title=via, xlabel="tokens in the state", axisbelow=True)
+        panel.grid(axis="y")
     panels[0].set_ylabel("ms a request: p50, and a line to p95")
-    panels[0].legend()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(vias) * 2 - 1)
     load = result.workload
     title = f"{load.model}, {load.dtype}, {result.machine['device']}: {load.questions} questions a request"
     figure.suptitle(title, parse_math=False)
