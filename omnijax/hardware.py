@@ -43,7 +43,8 @@ class Hardware:
         if settings.dtype == "auto" and dtype == "float32":
             own_bytes = (device.memory_stats() or {}).get("bytes_limit", 0) * settings.tensor_parallel
             float32_bytes = WEIGHTS_SHARE * (own_bytes or _free_host_bytes())
-        numerics = Numerics(dtype, settings.exact, kernels, device_mesh(settings.tensor_parallel))
+        wide_kernels = device.platform == "cpu" and dtype == "bfloat16"
+        numerics = Numerics(dtype, settings.exact, kernels, device_mesh(settings.tensor_parallel), wide_kernels)
         return cls(device.platform, numerics, float32_bytes)
 
     def weight_dtype(self, parameters: int) -> DTypeLike:

@@ -49,7 +49,7 @@ class Engine:
         self._new_pool = partial(
             Pool,
             self.config,
-            numerics.dtype,
+            numerics.kernel_dtype,
             cache_bytes=cache_bytes - memo_bytes,
             row_pages=buckets.listed_pages,
             devices=numerics.devices,

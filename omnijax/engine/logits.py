@@ -33,7 +33,9 @@ def log_normalisers(
     def over_block(start: Array) -> Array:
         # The last block is moved back to fit, and ignores what the one before it has counted.
         moved = jnp.minimum(start, len(table) - size)
-        block = lax.dynamic_slice_in_dim(table, moved, size).astype(dtype)
+        # Tied to the step, or a CPU would widen the whole of a bfloat16 table ahead of the loop.
+        whole, moved = lax.optimization_barrier((table, moved))
+        block = lax.dynamic_slice_in_dim(whole, moved, size).astype(dtype)
         logits = jnp.dot(block, columns, precision=precision, preferred_element_type=jnp.float32)
         return jax.nn.logsumexp(jnp.where((moved + jnp.arange(size) >= start)[:, None], logits, -jnp.inf), axis=0)
 

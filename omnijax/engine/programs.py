@@ -155,13 +155,13 @@ def to_devices(arrays: Any, numerics: Numerics) -> Any:
 
 def scratch_store(config: DecoderConfig, numerics: Numerics) -> Store:
     """For a pack that reads no prefix and keeps none."""
-    shapes = store_shapes(config, numerics.dtype, pages=0, slots=0, devices=numerics.devices)
+    shapes = store_shapes(config, numerics.kernel_dtype, pages=0, slots=0, devices=numerics.devices)
     return Store(*(jnp.zeros(part.shape, part.dtype) for part in shapes))
 
 
 def empty_store(config: DecoderConfig, numerics: Numerics, *, pages: int, slots: int) -> Store:
     """Not filled, so that on a CPU the parts that are never used take no memory."""
-    shapes = store_shapes(config, numerics.dtype, pages=pages, slots=slots, devices=numerics.devices)
+    shapes = store_shapes(config, numerics.kernel_dtype, pages=pages, slots=slots, devices=numerics.devices)
     if jax.default_backend() == "cpu" and not numerics.mesh:  # where `lax.empty` writes zeros
         return Store(*jax.jit(buffer_callback(lambda context, outputs: None, shapes))())
     shardings = numerics.mesh and store_shardings(numerics.mesh, shapes)

@@ -60,7 +60,9 @@ class Attention(nnx.Module):
         value = self.v_proj(x, numerics).reshape(key.shape)
         if config.query_key_norm:
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key, value = (part.astype(numerics.dtype) for part in (rotate(query, turn), rotate(key, turn), value))
+        query, key, value = (
+            part.astype(numerics.kernel_dtype) for part in (rotate(query, turn), rotate(key, turn), value)
+        )
         return query, key, value, gate
 
     def _output(self, mixed: Array, gate: Array, numerics: Numerics) -> Array:

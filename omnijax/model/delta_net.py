@@ -113,7 +113,7 @@ class GatedDeltaNet(nnx.Module):
         projected, log_decay, beta = linewise(partial(self._project, numerics=numerics), numerics, x)
         tails = self.conv1d.keep_tails(projected, pack, store.tails, ordinal)
         mixed = self.conv1d(projected, pack, tails, ordinal, numerics)
-        query, key, value = (part.astype(numerics.dtype) for part in linewise(self._into_heads, numerics, mixed))
+        query, key, value = (part.astype(numerics.kernel_dtype) for part in linewise(self._into_heads, numerics, mixed))
 
         def own(slots: Table) -> Array:
             stored = SCRATCH_SLOTS + (slots - SCRATCH_SLOTS) * self.layers + ordinal

@@ -26,6 +26,13 @@ class Numerics:
     exact: bool = False
     kernels: Kernels = "auto"
     mesh: Mesh | None = None
+    wide_kernels: bool = False
+    """For a CPU, where XLA would widen a whole bfloat16 pool to write one page of it."""
+
+    @property
+    def kernel_dtype(self) -> str:
+        """Of queries, keys and values, and so of the store's pages."""
+        return "float32" if self.wide_kernels else self.dtype
 
     @property
     def devices(self) -> int:

@@ -139,7 +139,7 @@ def _run_layer(layer: Flat, x: Array, pack: Pack, config: DecoderConfig, numeric
     @jax.checkpoint
     def run(layer: Flat, x: Array) -> Array:
         module = layer.modules()
-        shapes = store_shapes(config, numerics.dtype, pages=0, slots=0, devices=numerics.devices)
+        shapes = store_shapes(config, numerics.kernel_dtype, pages=0, slots=0, devices=numerics.devices)
         # A fork takes three chunks at least, and the backward pass carries every scratch slot through every chunk.
         forks = len(pack.chunks.chunk_start) // 2
         scratch = Store(*(jnp.zeros((min(len(part), forks), *part.shape[1:]), part.dtype) for part in shapes))

@@ -10,10 +10,12 @@ from flax import nnx
 from omnijax.engine.buckets import Buckets
 from omnijax.engine.engine import Engine
 from omnijax.engine.rows import Picture, Row
+from omnijax.hardware import Hardware
 from omnijax.model.config import DecoderConfig, DeltaConfig, VisionConfig
 from omnijax.model.decoder import Decoder
-from omnijax.model.layers import Linear, Lora, Numerics
+from omnijax.model.layers import Linear, Lora
 from omnijax.model.vision import VisionTower
+from omnijax.settings import Settings
 from tests import oracle
 
 HYBRID = DecoderConfig(
@@ -84,7 +86,14 @@ def engine(config=HYBRID, *, exact=False, reuse=True, cache_bytes=0, usual=None,
     )
     decoders = decoders or {None: decoder(config)}
     towers = dict.fromkeys(decoders, tower())
-    return Engine(decoders, towers, Numerics(dtype, exact), buckets, reuse=reuse, cache_bytes=cache_bytes)
+    return Engine(
+        decoders,
+        towers,
+        Hardware.find(Settings(dtype=dtype, exact=exact)).numerics,
+        buckets,
+        reuse=reuse,
+        cache_bytes=cache_bytes,
+    )
 
 
 def finish(engine):

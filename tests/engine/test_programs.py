@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from omnijax.engine.logits import log_normalisers
 from omnijax.engine.programs import Weights, prefill, run_block
 from omnijax.engine.whole import pack_whole
 from omnijax.model.layers import FLOAT32
@@ -44,7 +45,21 @@ def test_bfloat16_arithmetic_moves_reads_about_as_much_as_rounding_the_weights_d
     halved = jax.tree.map(lambda leaf: leaf.astype("bfloat16") if leaf.ndim == 2 else leaf, decoder())
     long = row(text(150, 1), reads=tuple(range(150)))
 
-    (reads,) = run(engine(decoders={None: halved}, dtype="bfloat16"), [long]).reads
+    (reads,) = run(engine(decoders={None: halved}, dtype="bfloat16", usual=(64,)), [long]).reads
 
     expected, unrounded = (oracle.reads(model, long)[0] for model in (halved, decoder()))
     assert np.median(abs(reads.hidden - expected)) < 2 * np.median(abs(unrounded - expected))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU writes bfloat16 in place")
+def test_a_cpu_keeps_its_pages_in_float32_since_it_would_widen_them_for_every_write():
+    assert engine(dtype="bfloat16").device._store.keys.dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_log_probabilities_hold_neither_all_logits_nor_a_copy_of_the_table(dtype):
+    table, hidden = jax.ShapeDtypeStruct((248_320, 256), dtype), jax.ShapeDtypeStruct((32, 256), np.float32)
+
+    program = log_normalisers.lower(table, hidden, FLOAT32).compile()
+
+    assert program.memory_analysis().temp_size_in_bytes < 248_320 * 32 * 4 / 4
