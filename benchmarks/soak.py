@@ -36,6 +36,7 @@ TOLERANCE = 1e-4
 MAX_MEMORY_GROWTH = 0.05
 MAX_HEALTH_P99_MS = 100
 MAX_BODY_BYTES = 1_000_000
+LEAST_TURNS = 4  # of each client and the watcher, however short the run and busy the machine
 WORDS = ("parcel", "late", "refund", "invoice", "broken", "twice", "please", "the", "is", "not", "é", "<|im_end|>")
 NOUL = {"q": {"type": "noul", "instructions": "Is it late?"}}
 
@@ -143,7 +144,7 @@ def walk_away(url: str, case: Case, rng: random.Random) -> None:
 def run_client(url: str, cases: list[Case], seed: int, until: float) -> Counter[str]:
     rng, outcomes = random.Random(seed), Counter[str]()
     with closing(open_connection(url)) as connection:
-        while time.monotonic() < until:
+        while time.monotonic() < until or outcomes.total() < LEAST_TURNS:
             luck = rng.random()
             case = rng.choice(BAD_CASES if luck < 0.15 else cases)
             try:
@@ -162,7 +163,7 @@ def watch(url: str, pid: int, until: float) -> tuple[list[float], list[float]]:
     """The milliseconds that /health took, and the server's resident megabytes, twenty times a second."""
     health, memory, process = [], [], psutil.Process(pid)
     with closing(open_connection(url)) as connection:
-        while time.monotonic() < until:
+        while time.monotonic() < until or len(health) < LEAST_TURNS:
             asked = time.perf_counter()
             if (status := fetch(connection, "/health")[0]) != 200:
                 raise SystemExit(f"/health answered {status}")

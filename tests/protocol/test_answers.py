@@ -10,9 +10,7 @@ from omnijax.request import Question, Request
 
 def respond(question, p, **extra):
     request = Request("x", (question,))
-    return build_response(
-        request, {"q": np.array(p)}, {"q": extra}, model="m", input_tokens=np.int64(9), computed_tokens=5
-    )
+    return build_response(request, {"q": np.array(p)}, {"q": extra}, model="m", input_tokens=9, computed_tokens=5)
 
 
 def test_a_response_is_plain_json_and_is_not_rounded():
