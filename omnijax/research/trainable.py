@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -18,7 +19,11 @@ from omnijax.model.layers import Linear, Lora, LoraParam
 
 DEFAULT_RANK = 8
 ALPHA = 32
-"""A new LoRA's scale is `ALPHA / rank`, so that the best learning rate hardly depends on the rank."""
+USUAL_WEIGHT = 0.025
+"""A new LoRA's scale is `ALPHA / rank` for a model whose weights have this size, and grows with them.
+
+One learning rate then suits any rank and any model: SmolLM2's weights are seven times as large.
+"""
 
 
 class Trainable:
@@ -68,11 +73,23 @@ def _with_lora(decoder: Decoder, rank: int | None, rng: np.random.Generator) -> 
             raise OmnijaxError(f"this model's own LoRA, of rank {max(ranks)}, is what is trained: leave out the rank")
         return decoder
     rank = rank or DEFAULT_RANK
+    # A delta layer's decays and step sizes are a few numbers a token, with no low rank to find.
+    weights = {
+        name: module.weight.get_value()
+        for name, module in modules.items()
+        if isinstance(module, Linear) and not name.endswith(("in_proj_a", "in_proj_b"))
+    }
+    # One scale for all, since it is compiled in; a whole number, so that every device finds the same.
+    size = np.median([_root_mean_square(weight) for weight in weights.values()])
+    scale = max(round(float(ALPHA * size / USUAL_WEIGHT)), 1) / rank
     loras = {}
-    for name, module in modules.items():
-        # A delta layer's decays and step sizes are a few numbers a token, with no low rank to find.
-        if isinstance(module, Linear) and not name.endswith(("in_proj_a", "in_proj_b")):
-            inputs, outputs = module.weight.shape
-            down = rng.uniform(-1, 1, (inputs, rank)).astype(np.float32) * np.float32(inputs**-0.5)
-            loras[name] = Lora(*jax.device_put((down, np.zeros((rank, outputs), np.float32))), ALPHA / rank)
+    for name, weight in weights.items():
+        inputs, outputs = weight.shape
+        down = rng.uniform(-1, 1, (inputs, rank)).astype(np.float32) * np.float32(inputs**-0.5)
+        loras[name] = Lora(*jax.device_put((down, np.zeros((rank, outputs), np.float32))), scale)
     return adapted("decoder", decoder, loras)
+
+
+@jax.jit
+def _root_mean_square(weight: Float[Array, "inputs outputs"]) -> Float[Array, ""]:
+    return jnp.sqrt(jnp.mean(jnp.square(weight.astype(jnp.float32))))

@@ -36,7 +36,7 @@ def prepared(model, family):
     """Away from a new LoRA's start, where half of the gradient is zero."""
     runner, request = model._runner, request_for(family)
     trainable = Trainable(runner.loaded)
-    vector = trainable.initial + np.random.default_rng(0).normal(0, 0.003, len(trainable.initial)).astype(np.float32)
+    vector = trainable.initial + np.random.default_rng(0).normal(0, 0.001, len(trainable.initial)).astype(np.float32)
     return trainable, Objective(runner, trainable), vector, [Example.of(runner, request, labels_for(request))]
 
 

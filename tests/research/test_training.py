@@ -15,7 +15,7 @@ from serving.cli import main
 from tests.research.samples import LATE, labels_for, log_loss, request_for
 from tests.tiny import WRITERS, write_llama
 
-RECIPE = Recipe(epochs=3, batch=2, learning_rate=2e-3, validation=0.25)
+RECIPE = Recipe(epochs=3, batch=2, learning_rate=4e-4, validation=0.25)
 LINES = [
     {"request": {"state": f"{word} {n}", "questions": {"late": LATE}}, "labels": {"late": word == "late"}}
     for n in range(4)
@@ -66,7 +66,7 @@ def test_the_result_loads_and_is_the_epoch_with_the_lowest_validation_loss(model
 def test_a_run_in_pieces_gives_the_same_bits(model, folder, trained, tmp_path, monkeypatch, capsys):
     data, output = write_lines(tmp_path / "data.jsonl", LINES), tmp_path / "tuned"
     command = ["train", str(data), "-o", str(output), "--model", str(folder)]
-    command += ["--epochs", "3", "--learning-rate", "2e-3", "--validation", "0.25"]
+    command += ["--epochs", "3", "--learning-rate", "4e-4", "--validation", "0.25"]
     step, calls = Objective.loss_and_gradient, iter(range(100))
 
     def interrupted(*given):
@@ -100,6 +100,17 @@ def test_the_trees_gradient_is_the_mean_of_its_rows(trained):
 
     expected = (gradient("a") + gradient("b")) / 2
     np.testing.assert_allclose(gradient("a", "b"), expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_a_new_loras_scale_follows_the_size_of_the_weights(model):
+    loaded = model._runner.loaded
+    larger = replace(loaded, decoders={None: jax.tree.map(lambda part: 8 * np.asarray(part), loaded.decoders[None])})
+
+    trainables = Trainable(loaded), Trainable(larger, rank=16)
+    scales = [one.model(one.initial).decoders[None].layers[0].mlp.up_proj.lora.scale for one in trainables]
+
+    size = 1 / 8  # of most of the tiny model's weights
+    assert scales == pytest.approx([32 / 8 * size / 0.025, 32 / 16 * 8 * size / 0.025], rel=0.03)
 
 
 def test_a_run_is_not_taken_up_with_other_data_recipe_or_model(model, trained, tmp_path):
