@@ -14,22 +14,32 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from cyclopts import App
 
-from omnijax.engine.rows import Row
 from omnijax.limits import Limits
 from omnijax.request import Json
 from omnijax.research.records import read_records
 from omnijax.research.scoring.run import score_file
 from omnijax.research.scoring.scorer import LocalScorer
 from omnijax.research.scoring.sources import RequestFile
-from omnijax.runner import Runner
 from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
-from tests.tiny import write_llama
+
+# jax is imported late: a child's peak memory is never reported as less than its parent's.
+if TYPE_CHECKING:
+    from omnijax.engine.rows import Row
+    from omnijax.runner import Runner
 
 OMNIJAX = [sys.executable, "-c", "from serving.cli import main; main()"]
+WRITE_TINY = "import pathlib, sys, tests.tiny; tests.tiny.write_llama(pathlib.Path(sys.argv[1]))"
+COMPILE = """
+import sys
+from omnijax.runner import Runner
+from omnijax.settings import Settings
+Runner.open(Settings(sys.argv[1], cache_mb=int(sys.argv[2]))).warm_up()
+"""
 
 app = App(help=__doc__, help_format="plaintext")
 
@@ -73,24 +83,34 @@ def speed(requests: Path, /, *, lines: int = 200, flags: ModelFlags = DEFAULT_FL
 
 
 @app.command
-def memory(requests: Path, /, *, lines: int = 200, model: str | None = None, suffix: str = ".jsonl") -> None:
+def memory(
+    requests: Path,
+    /,
+    *,
+    lines: int = 200,
+    model: str | None = None,
+    cache_mb: int = ModelFlags.cache_mb,
+    suffix: str = ".jsonl",
+) -> None:
     """Peak resident memory of the command on some lines and on ten times as many, no two with the same state.
 
-    Without --model it uses a tiny one, beside which any growth stands out most.
+    Without --model it uses a tiny one, beside which any growth stands out most. Programs are compiled into
+    the cache on disk beforehand: the compiler's own peak would fall to whichever run first met a size of pack.
     """
     bodies = _first_requests(requests, lines)
     with tempfile.TemporaryDirectory() as folder:
-        source = model or str(write_llama(Path(folder, "model")))
-        peaks = []
-        for count in (len(bodies), len(bodies), 10 * len(bodies)):  # the first run fills the cache of compiled programs
-            numbered = (
-                body | {"state": f"{n}. {body['state']}"} for n, body in enumerate(islice(cycle(bodies), count))
-            )
-            path, output = _write(Path(folder, "in.jsonl"), numbered), Path(folder, f"out{suffix}")
-            peaks.append(_peak_megabytes([*OMNIJAX, "score", path, "-o", output, "--overwrite", "--model", source]))
-    print(f"{len(bodies):7,} lines  {peaks[1]:7.0f} MB")
-    print(f"{10 * len(bodies):7,} lines  {peaks[2]:7.0f} MB")
-    print(f"ratio          {peaks[2] / peaks[1]:7.3f}")
+        if model is None:
+            subprocess.run([sys.executable, "-c", WRITE_TINY, model := f"{folder}/model"], check=True)
+        subprocess.run([sys.executable, "-c", COMPILE, model, str(cache_mb)], check=True)
+        peaks = {}
+        for count in (len(bodies), 10 * len(bodies)):
+            repeated = enumerate(islice(cycle(bodies), count))
+            path = _write(Path(folder, "in.jsonl"), (body | {"state": f"{n}. {body['state']}"} for n, body in repeated))
+            flags = ["-o", f"{folder}/{count}{suffix}", "--model", model, f"--cache-mb={cache_mb}"]
+            peaks[count] = _peak_megabytes([*OMNIJAX, "score", path, *flags])
+    for count, peak in peaks.items():
+        print(f"{count:7,} lines  {peak:7.0f} MB")
+    print(f"ratio          {peaks[10 * len(bodies)] / peaks[len(bodies)]:7.3f}")
 
 
 def _first_requests(path: Path, lines: int) -> list[Json]:
@@ -103,7 +123,7 @@ def _write(path: Path, bodies: Iterable[Json]) -> Path:
     return path
 
 
-def _distinct_tokens(runner: Runner, bodies: Sequence[Json]) -> int:
+def _distinct_tokens(runner: "Runner", bodies: Sequence[Json]) -> int:
     """The nodes of a trie of all rows, counted without the planner. It holds for causal rows of text."""
     nodes: dict[tuple[int, int], int] = {}
     for body in bodies:
@@ -116,13 +136,15 @@ def _distinct_tokens(runner: Runner, bodies: Sequence[Json]) -> int:
     return len(nodes)
 
 
-def _plain_rows(runner: Runner, tokens: int, count: int) -> list[Row]:
+def _plain_rows(runner: "Runner", tokens: int, count: int) -> list["Row"]:
+    from omnijax.engine.rows import Row
+
     ids = np.random.default_rng(0).integers(runner.engine.config.vocabulary, size=tokens, dtype=np.int32)
     adapter = next(iter(runner.loaded.decoders))
     return [Row(part, reads=(len(part) - 1,), adapter=adapter) for part in np.array_split(ids, count)]
 
 
-def _time_rows(runner: Runner, rows: Sequence[Row]) -> float:
+def _time_rows(runner: "Runner", rows: Sequence["Row"]) -> float:
     """They are fed as `Runner.stream` feeds requests, so that their packs are full too."""
     engine, waiting = runner.engine, list(rows)
     engine.forget()

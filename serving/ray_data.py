@@ -7,7 +7,7 @@ import logging
 import pickle
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +19,7 @@ from ray.exceptions import RayError
 
 from omnijax.errors import OmnijaxError
 from omnijax.research.scoring.identity import Identity
-from omnijax.research.scoring.results import Result, results_of
+from omnijax.research.scoring.results import Result
 from omnijax.research.scoring.scorer import LocalScorer
 from omnijax.research.scoring.sources import Source
 from omnijax.settings import Settings
@@ -61,8 +61,7 @@ class RayScorer:
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         chunks = ray.data.from_items([start]).map_batches(
-            _read,
-            fn_args=[source, start],
+            partial(_read, source, start),
             num_cpus=0,
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         )
@@ -118,7 +117,7 @@ class ModelWorker:
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
         for chunk in _unpacked(batch):
-            yield _packed(self._error or list(results_of(map(pickle.loads, chunk), self._scorer.runner.stream)))
+            yield _packed(self._error or list(self._scorer.score(map(pickle.loads, chunk))))
 
 
 def _identify(settings: Settings) -> Identity | OmnijaxError:
@@ -128,7 +127,7 @@ def _identify(settings: Settings) -> Identity | OmnijaxError:
         return error
 
 
-def _read(_: object, source: Source, start: int) -> Iterator[pa.Table]:
+def _read(source: Source, start: int, _: object) -> Iterator[pa.Table]:
     chunk, size = [], 0
     for record in islice(source.records(), start, None):
         chunk.append(pickle.dumps(record))

@@ -15,7 +15,6 @@ from litestar import HttpMethod, Litestar, Request, route
 from litestar.datastructures import Headers
 from litestar.response.base import ASGIResponse
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from omnijax.errors import OmnijaxError
@@ -157,7 +156,7 @@ def _application(
         num_replicas=replicas,
         ray_actor_options={"num_gpus": gpus, "num_cpus": 1},
         max_ongoing_requests=max_queue + SPARE_REQUESTS,
-        request_router_config=RequestRouterConfig(request_router_class=ROUTER),
+        request_router_config={"request_router_class": ROUTER},
     )
     capacity = replicas * max_queue
     front = serve.deployment(

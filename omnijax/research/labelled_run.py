@@ -18,7 +18,7 @@ from omnijax.research.predictions import Prediction, predictions_of
 from omnijax.research.progress import progress_bar
 from omnijax.research.records import Record, json_lines
 from omnijax.research.scoring.manifest import Manifest
-from omnijax.research.scoring.results import VERSION, Result, decode_result, results_of
+from omnijax.research.scoring.results import VERSION, Result, decode_result
 from omnijax.research.scoring.scorer import LocalScorer
 from omnijax.research.scoring.sources import Source
 from omnijax.settings import Settings
@@ -63,9 +63,9 @@ def predict(source: Source, settings: Settings, stored: Path | None) -> Labelled
 
 
 def _computed(source: Source, lines: set[int], settings: Settings) -> Iterator[Result]:
-    stream = LocalScorer(settings).runner.stream
+    results = LocalScorer(settings).score(record for record in source.records() if record.line in lines)
     with progress_bar("Scoring", len(lines)) as advance:
-        for result in results_of((record for record in source.records() if record.line in lines), stream):
+        for result in results:
             advance()
             yield result
 

@@ -8,6 +8,7 @@ import omnijax
 from omnijax.calibration import Calibration
 from omnijax.research.evaluation import evaluate
 from omnijax.research.fitting import calibrate
+from omnijax.research.records import Record
 from omnijax.research.scoring.scorer import LocalScorer
 from omnijax.settings import Settings
 from serving.cli import main
@@ -112,6 +113,21 @@ def test_a_table_is_scored_as_the_calibrated_model_answers_and_evaluates_alike_b
     assert fresh["noul"]["log_loss"] == pytest.approx(stored["noul"]["log_loss"], abs=1e-5)
     assert "without --calibration" in run("calibrate", *flags, "--results", results, "-o", tmp_path / "twice.json")
     assert "calibration is not the same" in run("score", *flags, "-o", results)
+
+
+@pytest.mark.parametrize("write", [write_llama, pytest.param(write_chat, marks=pytest.mark.slow)])
+def test_the_cache_does_not_grow_with_the_file_and_emptying_it_changes_no_answer(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("omnijax.research.scoring.scorer.CACHE_RECORDS", 3)
+    scorer, bodies = LocalScorer(Settings(write(tmp_path))), [body(f"{n} parcels are late.") for n in range(24)]
+    found, sizes = [], []
+
+    for result in scorer.score(Record(n, n, request) for n, request in enumerate(bodies)):
+        found.append(result["response"]["answers"]["refund"]["noul"])
+        sizes.append(scorer.runner.counters()["cache_bytes"])
+
+    expected = [response["answers"]["refund"]["noul"] for response in scorer.runner.stream(bodies)]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert max(sizes) < scorer.runner.counters()["cache_bytes"] / 2
 
 
 def test_a_calibration_for_another_model_draws_a_warning(model, tmp_path, caplog):

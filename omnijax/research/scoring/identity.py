@@ -70,5 +70,5 @@ def _weights_digest(runner: "Runner") -> str:
     for array in {id(array): array for array in arrays}.values():  # adapters share their base's arrays
         # jax keeps the host's copy of an array for as long as the array lives, so fetch a short-lived twin.
         values = np.asarray(array if jax.default_backend() == "cpu" and len(array.devices()) == 1 else array.copy())
-        digest.update(f"{values.shape} {zlib.crc32(values.reshape(-1).view(np.uint8))};".encode())
+        digest.update(f"{values.shape} {zlib.crc32(values.reshape(-1).view(np.uint8).data)};".encode())
     return digest.hexdigest()

@@ -42,7 +42,7 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[Row]:
 
 def write_parquet(path: Path, kinds: Mapping[str, type], rows: Iterable[Sequence[Any]], version: int) -> None:
     arrow, parquet = load_pyarrow()
-    types = {str: arrow.string(), int: arrow.int64(), float: arrow.float64()}
+    types: dict[type, Any] = {str: arrow.string(), int: arrow.int64(), float: arrow.float64()}
     fields = [(name, types[kind]) for name, kind in kinds.items()]
     schema = arrow.schema(fields, metadata={"omnijax.version": str(version)})
     rows = iter(rows)

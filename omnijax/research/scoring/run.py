@@ -40,6 +40,8 @@ def score_file(source: Source, output: Path, scorer: Scorer, *, overwrite: bool 
     as_table = is_table(output)
     check_writable(output, source.path)
     survey = source.survey()
+    if not survey.records:
+        raise OmnijaxError(f"{source.path} has nothing to score")
     with Journal.open(output.with_name(f"{output.name}.partial") if as_table else output) as journal:
         has_table = as_table and output.exists() and output.stat().st_size > 0
         earlier = None

@@ -1,10 +1,11 @@
 """Whatever turns records into results: a model in this process, or many on a cluster."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Protocol
 
+from omnijax.research.records import Record
 from omnijax.research.scoring.identity import Identity
 from omnijax.research.scoring.results import Result, results_of
 from omnijax.research.scoring.sources import Source
@@ -12,6 +13,9 @@ from omnijax.settings import Settings
 
 if TYPE_CHECKING:
     from omnijax.runner import Runner
+
+CACHE_RECORDS = 128
+"""The cache is emptied this often. Most states in a file come once, and would only fill it as the file goes on."""
 
 
 class Scorer(Protocol):
@@ -27,6 +31,7 @@ class LocalScorer:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._scored = 0
 
     @cached_property
     def runner(self) -> "Runner":
@@ -38,4 +43,14 @@ class LocalScorer:
         return Identity.of(self.runner)
 
     def results(self, source: Source, start: int = 0) -> Generator[Result]:
-        return results_of(islice(source.records(), start, None), self.runner.stream)
+        return self.score(islice(source.records(), start, None))
+
+    def score(self, records: Iterable[Record]) -> Generator[Result]:
+        return self._forgetting(results_of(records, self.runner.stream))
+
+    def _forgetting(self, results: Iterable[Result]) -> Generator[Result]:
+        for result in results:
+            yield result
+            self._scored += 1
+            if self._scored % CACHE_RECORDS == 0:
+                self.runner.engine.forget()

@@ -40,7 +40,8 @@ class Places:
 
     @property
     def used(self) -> list[int]:
-        return sorted({*self.state.values(), *self.images, *self.labels.values(), *{self.id} - {None}})  # ty: ignore
+        places = {self.id, *self.state.values(), *self.images, *self.labels.values()}
+        return sorted(place for place in places if place is not None)
 
     def row(self, line: int, cells: Sequence[Any] | Mapping[int, Any]) -> Row:
         return Row(

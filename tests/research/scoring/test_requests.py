@@ -74,8 +74,9 @@ def test_bytes_that_are_not_text_and_an_overlong_line_cost_their_own_lines_only(
         (json.dumps(body(), indent=2).encode(), "not JSONL"),
         (gzip.compress(b"{}", mtime=0), "gzip"),
         (b"PK\x03\x04", "Excel"),
+        (b"\n", "nothing to score"),
     ],
-    ids=["array", "indented array", "indented object", "gzip", "workbook"],
+    ids=["array", "indented array", "indented object", "gzip", "workbook", "empty"],
 )
 def test_another_kind_of_file_is_refused_by_name_and_nothing_is_written(tmp_path, data, cause):
     (path := tmp_path / "in.jsonl").write_bytes(data)
