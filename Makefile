@@ -1,4 +1,7 @@
 PYTHON ?= python3
+# The newest jax needs Python 3.12. Only `make test-all` looks for one.
+NEWER_PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python),\
+	$(shell $(python) -c 'import sys; sys.version_info >= (3, 12) and print(sys.executable)' 2>/dev/null)) python3.12)
 BIN := .venv/bin
 # The CUDA build of jax, where there is an NVIDIA driver.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
@@ -6,7 +9,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 WORKERS ?= $(if $(CUDA),0,2)
 comma := ,
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-gpu-compile lint
 
 demo: .venv/installed-demo
 	@$(BIN)/python -m serving.demo
@@ -14,10 +17,16 @@ demo: .venv/installed-demo
 test: .venv/installed-dev
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-test-all: test .venv/installed-slow
+test-all: test test-gpu-compile .venv/installed-slow
 	$(BIN)/pytest -m slow
 
-lint: .venv/installed-dev
+# XLA's GPU compiler, on the oldest and the newest jax. Its plugin complains at every start, so it stays out of .venv.
+test-gpu-compile: .venv-jax-0.10.2/installed .venv-jax-0.12.1/installed
+	JAX_PLATFORMS=cpu .venv-jax-0.10.2/bin/pytest -s -m slow tests/pallas_kernels/test_gpu_compile.py
+	JAX_PLATFORMS=cpu .venv-jax-0.12.1/bin/pytest -s -m slow tests/pallas_kernels/test_gpu_compile.py \
+		tests/pallas_kernels/test_gpu_model.py
+
+lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/ty check
@@ -25,9 +34,16 @@ lint: .venv/installed-dev
 
 .venv/installed-demo: EXTRAS := $(CUDA)
 .venv/installed-dev: EXTRAS := dev$(if $(CUDA),$(comma)cuda)
+.venv/installed-lint: EXTRAS := dev,ray$(if $(CUDA),$(comma)cuda)
 .venv/installed-slow: EXTRAS := dev,slow,ray$(if $(CUDA),$(comma)cuda)
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
+	@touch $@
+
+.venv-jax-0.12.1/installed: override PYTHON = $(NEWER_PYTHON)
+.venv-jax-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[gpu-compile]' pytest jax==$* jax-cuda13-plugin==$*
 	@touch $@
 
 $(BIN)/pip:

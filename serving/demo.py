@@ -16,11 +16,11 @@ from omnijax.settings import Settings
 BAR_WIDTH = 30
 REQUEST = {
     "state": (
-        "Subject: Charged twice for order 48213\n\n"
-        "Hello, I ordered a standing desk on 3 March and it arrived on time and in good shape. But my card statement "
-        "shows two payments of $429.00 for it, one on the 3rd and one on the 4th. I wrote to you last week and have "
-        "had no reply. My rent is due on Friday and the second payment has left my account overdrawn, so I need that "
-        "money back today. Please refund the duplicate payment."
+        "Subject: Order 48213 has not arrived\n\n"
+        "Hello, I ordered a standing desk on 3 March, and you promised it within five days. That was three weeks ago. "
+        "The tracking page has said 'in transit' since the 6th, and the courier tells me that they cannot find the "
+        "parcel. I wrote to you last week and have had no reply. I start a new job from home tomorrow and have nowhere "
+        "to work, so please send another desk today, or give me my money back."
     ),
     "questions": {
         "topic": {
@@ -33,11 +33,11 @@ REQUEST = {
                 "account": "A forgotten password",
             },
         },
-        "wants_refund": {"type": "noul", "instructions": "Does the customer ask for a refund?"},
+        "unhappy": {"type": "noul", "instructions": "Is the customer unhappy?"},
         "urgency": {
             "type": "score",
             "instructions": "How urgent is this message?",
-            "criteria": ["It can wait", "It should be handled this week", "It must be handled today"],
+            "criteria": ["Not urgent at all", "Somewhat urgent", "Very urgent"],
         },
     },
 }

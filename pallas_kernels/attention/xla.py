@@ -18,8 +18,9 @@ from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 # Queries a block and key blocks a step. Larger steps run faster, and waste more along a mask's edge.
 SHORT_STEPS = 128, 4
 LONG_STEPS = 256, 8
-STORED_STEPS = 64, 8
 LONG_FROM = 1024
+STORED_QUERIES = 64
+MANY_PAGES, FEW_PAGES = 8, 2
 FLOOR = -1e30  # finite, so that a query which has seen no key yet subtracts no infinity
 
 _product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
@@ -107,33 +108,42 @@ def _steps(
 
 def _over_stored(lines: Lines, softmax: _Softmax, blocks: _Blocks, group: int) -> _Softmax:
     """Each page is loaded once, and meets only the queries that see it, however many prefixes share the pack."""
-    tokens, listed = lines.shape[1] // group, len(blocks.place)
-    width, per_step = min(STORED_STEPS[0], tokens), min(STORED_STEPS[1], listed)
+    tokens, entries = lines.shape[1] // group, jnp.arange(len(blocks.place))
     first, last = blocks.first[:, 0], jnp.minimum(blocks.last[:, 0], tokens)
-    end = jnp.max(jnp.where(first < last, jnp.arange(listed) + 1, 0))
+    # A run is the pages of one prefix: neighbours with the same range.
+    opens = (entries == 0) | (first != jnp.roll(first, 1)) | (last != jnp.roll(last, 1))
+    offset = entries - lax.cummax(jnp.where(opens, entries, 0))
+    run_end = lax.cummin(jnp.where(jnp.roll(opens, -1), entries + 1, len(entries)), reverse=True)
+    fills_large_step = run_end - (entries - offset % MANY_PAGES) > MANY_PAGES // 2
 
-    def run_of_pages(carry: tuple[Array, _Softmax]) -> tuple[Array, _Softmax]:
-        entry, softmax = carry
-        chosen = entry + jnp.arange(per_step)
-        alike = (chosen < end) & (first[chosen] == first[entry]) & (last[chosen] == last[entry])
-        run = jnp.where(alike.all(), per_step, alike.argmin())
-        keys = _load(blocks, chosen, jnp.arange(per_step) < run)
+    def in_steps(softmax: _Softmax, per_step: int, mine: Array) -> _Softmax:
+        leads = mine & (first < last) & (offset % per_step == 0)
+        (order,) = jnp.nonzero(leads, size=len(entries))
 
-        def meet(index: Array, softmax: _Softmax) -> _Softmax:
-            # The last window is moved back to fit, and leaves alone the queries that the one before it has served.
-            fresh = first[entry] + index * width
-            start = jnp.minimum(fresh, tokens - width)
-            queries, part = _window((lines, softmax), start * group, width * group)
-            part = _absorb(
-                part, queries, start + jnp.arange(width), keys._replace(first=jnp.maximum(keys.first, fresh))
-            )
-            return jax.tree.map(
-                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start * group, 1), softmax, part
-            )
+        def step(index: Array, softmax: _Softmax) -> _Softmax:
+            entry = order[index]
+            chosen = entry + jnp.arange(per_step)
+            keys = _load(blocks, chosen, chosen < run_end[entry])
+            return _over_range(lines, softmax, keys, first[entry], last[entry], group)
 
-        return entry + run, lax.fori_loop(0, -((first[entry] - last[entry]) // width), meet, softmax)
+        return lax.fori_loop(0, leads.sum(), step, softmax)
 
-    return lax.while_loop(lambda carry: carry[0] < end, run_of_pages, (jnp.int32(0), softmax))[1]
+    return in_steps(in_steps(softmax, MANY_PAGES, fills_large_step), FEW_PAGES, ~fills_large_step)
+
+
+def _over_range(lines: Lines, softmax: _Softmax, keys: _Keys, first: Array, last: Array, group: int) -> _Softmax:
+    tokens = lines.shape[1] // group
+    width = min(STORED_QUERIES, tokens)
+
+    def meet(index: Array, softmax: _Softmax) -> _Softmax:
+        # The last window is moved back to fit, and leaves alone the queries that the one before it has served.
+        fresh = first + index * width
+        start = jnp.minimum(fresh, tokens - width)
+        queries, part = _window((lines, softmax), start * group, width * group)
+        part = _absorb(part, queries, start + jnp.arange(width), keys._replace(first=jnp.maximum(keys.first, fresh)))
+        return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start * group, 1), softmax, part)
+
+    return lax.fori_loop(0, -((first - last) // width), meet, softmax)
 
 
 def _load(blocks: _Blocks, chosen: Int[Array, " step"], listed: Bool[Array, " step"]) -> _Keys:
