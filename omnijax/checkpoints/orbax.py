@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -169,7 +169,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def _atomically(folder: Path) -> Iterator[Path]:
+def _atomically(folder: Path) -> Generator[Path]:
     """A draft beside `folder`, which takes its name once all of it is on the disk."""
     path = check_destination(folder)
     draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")

@@ -1,7 +1,7 @@
 """What a family read of a published checkpoint, weights aside. With it a saved model is recognised as that one was."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,7 +49,7 @@ class Source:
                 archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
 
     @contextmanager
-    def unpacked(self, label: str) -> Iterator[tuple[Checkpoint, Path | None]]:
+    def unpacked(self, label: str) -> Generator[tuple[Checkpoint, Path | None]]:
         """The checkpoint, and its base's folder if it has one."""
         with TemporaryDirectory(prefix="omnijax-") as temporary:
             folder = Path(temporary)

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class RunFolder:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, identity: Mapping[str, Json]) -> Iterator["RunFolder"]:
+    def open(cls, path: Path, identity: Mapping[str, Json]) -> Generator["RunFolder"]:
         """Start a run, or take up the one that was started with the same `identity`."""
         folder = cls(path)
         with ExitStack() as stack:

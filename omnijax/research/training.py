@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
@@ -175,9 +176,8 @@ def _adam() -> optax.GradientTransformation:
 
 @jax.jit
 def _update(vector: Vector, gradient: Vector, optimiser: Any, rate: float) -> tuple[Array, Any]:
-    direction: Any
     direction, optimiser = _adam().update(gradient, optimiser)
-    return vector - rate * direction, optimiser
+    return vector - rate * jnp.asarray(direction), optimiser
 
 
 def _fingerprint(runner: Runner) -> str:
