@@ -152,7 +152,7 @@ def _attend(
 
     def visit(softmax: _Softmax, kind: int, tile_at: Callable[[Array, bool], _Tile], *, masked: bool) -> _Softmax:
         def step(index: Array, softmax: _Softmax) -> _Softmax:
-            return absorb(softmax, tile_at(load(visits.tiles, block, index) - kind * tile_count, masked))
+            return absorb(softmax, tile_at(load(visits.tiles, block, index), masked))
 
         first = load(visits.ends, block, kind - 1) if kind else jnp.int32(0)
         return lax.fori_loop(first, load(visits.ends, block, kind), step, softmax)

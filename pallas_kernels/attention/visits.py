@@ -16,7 +16,7 @@ class Visits(NamedTuple):
     """For each block of queries, its tiles: kind by kind, and ascending within a kind."""
 
     tiles: Int[Array, "blocks tiles"]
-    """`kind * tiles.shape[1] + tile`. The tiles of the listed pages are numbered first, then the pack's own."""
+    """The tiles of the listed pages are numbered first, then the pack's own."""
     ends: Int[Array, "blocks 4"]
     """Where each kind ends in `tiles`."""
 
@@ -53,7 +53,8 @@ def plan_visits(ranges: KeyRanges, table: PageTable | None, *, queries: int, key
     )
     kind = jnp.where(needed, kind, UNSEEN).astype(jnp.int32)
     ends = (kind[:, None] <= jnp.arange(UNSEEN)[:, None]).sum(2, dtype=jnp.int32)
-    return Visits(lax.sort(kind * count + tile, dimension=1, is_stable=False), ends)
+    # By two keys, which keeps XLA to its own sort. A large sort by one key may become a library call on a real GPU.
+    return Visits(lax.sort((kind, jnp.broadcast_to(tile, kind.shape)), is_stable=False, num_keys=2)[1], ends)
 
 
 def _stored_reach(table: PageTable, keys: int) -> _Reach:

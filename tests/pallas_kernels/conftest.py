@@ -8,3 +8,7 @@ def kernels(request):
     if request.param == "pallas" and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     return request.param
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:The Pallas Triton backend is deprecated:DeprecationWarning")

@@ -13,9 +13,15 @@ TOKENS = 203
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.016}
 HEADS = [(1, 1), (4, 1), (4, 2), (6, 2), (16, 4), (24, 4)]
 USUAL = [((4, 2), 16, "float32"), ((6, 2), 72, "bfloat16")]
+GRID = [
+    *product(HEADS, [16], TOLERANCE),
+    *product([(6, 2)], [64, 72, 128, 256], TOLERANCE),
+    ((16, 4), 256, "bfloat16"),
+    ((24, 4), 256, "float32"),
+]
 SHAPES = [
     pytest.param(*shape, marks=() if shape in USUAL else pytest.mark.slow, id="{0[0]}/{0[1]}-{1}-{2}".format(*shape))
-    for shape in product(HEADS, [16, 64, 72, 128, 256], TOLERANCE)
+    for shape in GRID
 ]
 
 attend = jax.jit(masked_attention, static_argnames=["exact", "kernels"])

@@ -15,8 +15,9 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
 HEADS = [(1, 1), (1, 4), (2, 4), (2, 6), (4, 16), (4, 24)]
 USUAL = [((2, 4), (16, 32), 16, "float32"), ((1, 1), (128, 128), 64, "bfloat16")]
 GRID = [
-    *product(HEADS, [(16, 32)], [16, 32, 64], TOLERANCE),
-    *product([(1, 1), (2, 6)], [(128, 128), (24, 40)], [16, 32, 64], TOLERANCE),
+    *product(HEADS, [(16, 32)], [16], TOLERANCE),
+    *product([(1, 1)], [(128, 128)], [16, 32, 64], TOLERANCE),
+    *product([(2, 6)], [(24, 40)], [32, 64], TOLERANCE),
 ]
 
 

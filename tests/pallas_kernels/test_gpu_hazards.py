@@ -112,8 +112,8 @@ def test_a_tile_is_visited_only_if_seen_and_masked_only_if_not_whole(queries, ke
             lines = slice(block * queries, (block + 1) * queries)
             by_tile = sees[lines][forest.real[lines]].reshape(-1, count, keys)
             some, every = by_tile.any((0, 2)), by_tile.all((0, 2))
-            assert list(tiles[: ends[OWN_WHOLE]] % count) == list(np.flatnonzero(some & every))
-            assert list(tiles[ends[OWN_WHOLE] : ends[OWN_MASKED]] % count) == list(np.flatnonzero(some & ~every))
+            assert list(tiles[: ends[OWN_WHOLE]]) == list(np.flatnonzero(some & every))
+            assert list(tiles[ends[OWN_WHOLE] : ends[OWN_MASKED]]) == list(np.flatnonzero(some & ~every))
 
 
 def test_the_branches_of_one_parent_are_spread_over_many_programs():
