@@ -5,6 +5,7 @@ The input and the output stay on this machine, so a cluster needs no shared disk
 
 import logging
 import pickle
+import socket
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -27,6 +28,7 @@ from serving.ray_cluster import for_other_machines
 
 CHUNK_RECORDS = 64
 CHUNK_BYTES = 8 * 2**20
+CONNECT_SECONDS = 10
 RETRIES = 5
 """For a chunk whose worker has died. Not endless, since the chunk may be what kills it."""
 
@@ -89,8 +91,11 @@ class RayScorer:
     @cached_property
     def _placement(self) -> Placement:
         try:
+            host, _, port = self._address.rpartition(":")
+            if host and port.isdecimal():  # Ray itself keeps trying for minutes
+                socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
             ray.init(self._address, logging_level=logging.WARNING)
-        except (ConnectionError, ValueError, RuntimeError, RayError) as error:
+        except (OSError, OverflowError, ValueError, RuntimeError, RayError) as error:
             raise OmnijaxError(f"cannot join the Ray cluster at {self._address}: {error}") from None
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if any(node.get("GPU") for node in nodes):

@@ -2,7 +2,9 @@ import json
 import subprocess
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import omnijax
 from omnijax.calibration import Calibration
@@ -15,7 +17,7 @@ from serving.cli import main
 from tests.research.forecasts import sample
 from tests.research.scoring.fakes import read_lines, write_lines, write_requests
 from tests.serving.hosting import OMNIJAX, QUESTIONS, body, wait_until
-from tests.tiny import write_chat, write_llama
+from tests.tiny import write_chat, write_llama, write_omnijev
 
 
 def run(*arguments):
@@ -151,6 +153,24 @@ def test_a_change_to_a_models_own_settings_makes_it_another_model(tmp_path):
 def test_other_weights_under_the_same_name_are_another_model(tmp_path):
     first, second = (LocalScorer(Settings(write_chat(tmp_path / f"{seed}/m", seed=seed))).identity() for seed in (0, 1))
     assert "weights" in second.difference(first)
+
+
+@pytest.mark.slow
+def test_a_table_of_images_is_answered_as_decide_answers_it(tmp_path):
+    model = write_omnijev(tmp_path / "model")
+    for colour in ("red", "blue"):
+        Image.new("RGB", (64, 64), colour).save(tmp_path / f"{colour}.png")
+    (table := tmp_path / "in.tsv").write_text("state\tshot\nA page.\tred.png\nA page.\tblue.png\n")
+    (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
+    output = tmp_path / "out.parquet"
+
+    assert not run("score", table, "--questions", questions, "--image-column", "shot", "-o", output, "--model", model)
+
+    decide = omnijax.load(model).decide
+    expected = [decide("A page.", QUESTIONS, images=[tmp_path / name])["answers"] for name in ("red.png", "blue.png")]
+    found = pq.read_table(output).to_pydict()
+    assert found["refund.noul"] == pytest.approx([answers["refund"]["noul"] for answers in expected], abs=1e-5)
+    assert found["team.abstain"] == pytest.approx([answers["team"]["abstain"] for answers in expected], abs=1e-5)
 
 
 @pytest.mark.slow

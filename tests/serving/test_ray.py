@@ -46,6 +46,13 @@ class Cluster:
     environment: dict
     head: psutil.Process
 
+    def listening_on(self):
+        hosts = set()
+        for process in self.head.children(recursive=True):
+            with suppress(psutil.Error):
+                hosts |= {link.laddr.ip for link in process.net_connections("tcp") if link.status == "LISTEN"}
+        return hosts
+
     def model_workers(self):
         workers = []
         for process in self.head.children(recursive=True):
@@ -116,6 +123,7 @@ def test_killing_a_worker_during_a_batch_loses_and_doubles_no_row(cluster, model
             wait_until(lambda: process.poll() is not None or (output.exists() and output.stat().st_size), 300)
             workers = cluster.model_workers()
             assert len(workers) == 2
+            assert cluster.listening_on() <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
             next(worker for worker in workers if ".submit" in " ".join(worker.cmdline())).kill()  # one that is at work
             assert output.read_text().count("\n") < count
             assert process.wait(300) == 3
@@ -138,6 +146,9 @@ def test_a_cluster_takes_up_a_local_run_and_its_errors_are_plain(cluster, model,
         return subprocess.run(command, env=cluster.environment, capture_output=True, text=True, timeout=300).stderr
 
     assert "room for 2 copies" in score("--model", model, "--ray", cluster.address, "--ray-workers=3")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "cannot join" in score("--model", model, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
     refusal = score("--model", tmp_path / "absent", "--ray", cluster.address)
     assert "neither a folder" in refusal
     assert "Traceback" not in refusal
