@@ -1,5 +1,6 @@
 """Looking inside a request: its tree of tokens, and the hidden states along its rows."""
 
+import codecs
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
@@ -83,6 +84,7 @@ class RowStates:
 
     ids: Int[np.ndarray, " tokens"] = field(repr=False)
     tokens: tuple[str, ...]
+    """A character that lies across several tokens goes to the last of them."""
     hidden: Float[np.ndarray, "tokens width"] = field(repr=False)
     reads: tuple[int, ...]
     """The positions from which the answer is read."""
@@ -136,7 +138,7 @@ def hidden_states(
     return [
         RowStates(
             np.array(row.tokens),
-            tuple(piece.decode(errors="replace") for piece in spell(runner, row)),
+            tuple(map(codecs.getincrementaldecoder("utf-8")("replace").decode, spell(runner, row))),
             own,
             tuple(sorted({*row.reads, *(position for position, _ in row.picks)})),
         )

@@ -7,13 +7,16 @@ import omnijax
 from omnijax import research
 from tests.research.samples import LATE, STATE, TEAM, in_default_run, picture, probabilities, request_for
 from tests.tiny import WRITERS, write_chat, write_llama, write_startlux
+from tests.tiny.files import edit_json
 
 QUESTIONS = {"late": LATE}
 
 
 @pytest.fixture(scope="module", params=in_default_run(["llama", "hybrid"], "llama"))
 def folder(request, tmp_path_factory):
-    return {"llama": write_llama, "hybrid": write_chat}[request.param](tmp_path_factory.mktemp(request.param))
+    folder = {"llama": write_llama, "hybrid": write_chat}[request.param](tmp_path_factory.mktemp(request.param))
+    edit_json(folder / "config.json", max_position_embeddings=4096)
+    return folder
 
 
 @pytest.fixture

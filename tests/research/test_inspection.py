@@ -104,8 +104,8 @@ def test_the_pure_function_works_under_vmap_and_grad(load, family):
         gradient = jax.tree.map(lambda part, index=index: np.asarray(part)[index], gradients)
         size = 1e-2 / sum(np.sum(part**2) for part in jax.tree.leaves(gradient))
         ahead, behind = (jax.tree.map(lambda p, g, s=s: np.asarray(p) + s * g, params, gradient) for s in (size, -size))
-        assert values[index] == pytest.approx(read(params, packed.pack), abs=1e-4)
-        assert (read(ahead, packed.pack) - read(behind, packed.pack)) / 2 == pytest.approx(1e-2, rel=1e-2)
+        assert float(values[index]) == pytest.approx(float(read(params, packed.pack)), abs=1e-4)
+        assert float(read(ahead, packed.pack) - read(behind, packed.pack)) / 2 == pytest.approx(1e-2, rel=1e-2)
 
 
 def test_changing_params_leaves_the_model_as_it_is(model):
