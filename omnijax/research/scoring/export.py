@@ -17,7 +17,7 @@ SEPARATORS = {".csv": ",", ".tsv": "\t"}
 UNWRITTEN_SUFFIXES = (".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip", ".arrow", ".feather")
 MAX_COLUMNS = 16_384
 # A spreadsheet that splits at another separator than ours starts cells in the middle of our text too.
-FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]{0,64}[=+\-@＝＋－＠])|^(?=[\t\r]|[\s\"]{64})")
+FORMULA_START = re.compile(r"(^|[,;\t\r\n])(?=[\s\"]{0,64}[=+\-@＝＋－＠])|^(?=[\t\r]|[\s\"]{64})")
 
 Key = tuple[str, ...]
 

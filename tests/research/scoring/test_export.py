@@ -34,19 +34,22 @@ def test_a_table_holds_every_number_unrounded_and_a_column_for_a_late_question(t
     assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", output.name, f"{output.name}.run"}
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", "  =1", "＝1", "a;=1", "a\n=1"])
-def test_no_text_in_a_csv_can_become_a_formula(tmp_path, text):
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "a,=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", "  =1", "＝1", "a;=1", "a\n=1"]
+)
+def test_no_text_in_a_csv_or_tsv_can_become_a_formula(tmp_path, text, name):
     request = {"id": text, "state": "x", "questions": {text: {"type": "choice", "criteria": {text: None}}}}
     path = write_lines(tmp_path / "in.jsonl", [request, body(id=-5)])
 
-    score(path, tmp_path / "out.csv")
+    score(path, tmp_path / name)
     score(path, tmp_path / "out.parquet")
 
     for separator in ",;\t":
-        with (tmp_path / "out.csv").open(newline="") as file:
+        with (tmp_path / name).open(newline="") as file:
             cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
         assert not [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@＝"))]
-    assert read_table(tmp_path / "out.csv")[0]["id"].replace("'", "") == text
+    assert read_table(tmp_path / name)[0]["id"].replace("'", "") == text
     assert read_table(tmp_path / "out.parquet")[0]["id"] == text
 
 

@@ -45,6 +45,8 @@ SAVED = {
     "blank rows": "\n" + CLEAN.replace("yes\n", "yes\n\n,,\n") + " \n",
     "title": 'Tickets, week 3\n"Exported: Monday",,\n,,\n' + CLEAN,
     "title like a column": "Text\n\n" + CLEAN,
+    "title right above": "Text,,\n" + CLEAN,
+    "long title like a column": "Text\nWeek 3\nMonday\nDraft\nPage 1\n\n" + CLEAN,
     "short last row": CLEAN.removesuffix(",\n"),
     "header again": CLEAN.replace("yes\n", "yes\n\ufeffid,text,refund\n"),
 }
@@ -90,6 +92,38 @@ def test_a_bad_row_costs_only_itself(table, row, cause):
 def test_tsv_without_quoting_keeps_its_quotes(table):
     records = table('id\ttext\na\t"Hi" she said\nb\t"open\nc\tplain\n', "in.tsv").records()
     assert [record.request["state"] for record in records] == ['"Hi" she said', '"open', "plain"]
+
+
+@pytest.mark.parametrize("label", ["", "\tyes"])
+def test_stray_quotes_in_tsv_do_not_merge_rows(table, label):
+    data = f'id\ttext\trefund\n1\t"open quote\n2\tplain{label}\n3\ta screen of 24"{label}\n'
+
+    bad, *rest = table(data, "in.tsv").records()
+
+    assert (bad.id, bad.line) == ("1", 2)
+    assert "closed on line 4" in str(bad.error)
+    assert [(record.id, record.request["state"]) for record in rest] == [("2", "plain"), ("3", 'a screen of 24"')]
+
+
+def test_lines_that_are_joined_in_a_tsv_of_one_column_draw_a_warning(table):
+    with pytest.warns(UserWarning, match="line 3: the lines between two double quotes are read as one row"):
+        records = list(table('text\nfirst\n"two\nlines"\n', "in.tsv").records())
+    assert [record.request["state"] for record in records] == ["first", "two\nlines"]
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        ("state\nfirst\nsecond\nCity, State, Zip\nhello, world\nlast\n", 4),
+        ("state\nfirst\nCity, State, Zip\none, two, three\n", 3),
+        ("state\nCity, State, Zip\nhello, world\n", 2),
+        ("state\nfirst\nCity; State\n", 3),
+        (",state\n0,state\n1,second\n", 2),
+    ],
+)
+def test_a_row_that_reads_like_a_header_does_not_take_its_place(table, data, line):
+    with pytest.raises(OmnijaxError, match=f"either line 1 or line {line} could be the header"):
+        table(data, state_columns=()).survey()
 
 
 def test_a_lone_column_is_not_mistaken_for_a_title(table):
