@@ -37,3 +37,14 @@ class UnknownNameError(RequestError):
 
 class InferenceError(OmnijaxError):
     """The model failed on a valid request: a result was not finite, or memory ran out."""
+
+
+def error_type(error: OmnijaxError) -> str:
+    """Its name in a response, and in a file of results."""
+    names = {
+        TooManyTokensError: "max_tokens_exceeded",
+        BodyTooLargeError: "request_too_large",
+        UnknownNameError: "api_usage_error",
+        InferenceError: "inference_error",
+    }
+    return names.get(type(error), "invalid_request")

@@ -8,13 +8,21 @@ from http import HTTPStatus
 from litestar import MediaType, Request, Response
 from litestar.exceptions import HTTPException
 
-from omnijax.errors import BodyTooLargeError, InferenceError, RequestError, TooManyTokensError, UnknownNameError
+from omnijax.errors import (
+    BodyTooLargeError,
+    InferenceError,
+    RequestError,
+    TooManyTokensError,
+    UnknownNameError,
+    error_type,
+)
 from omnijax.request import Json
 from serving.tracing import Trace
 
 logger = logging.getLogger(__name__)
 
 RETRY_SOON = {"Retry-After": "1"}
+STATUSES = {UnknownNameError: 400, BodyTooLargeError: 413, InferenceError: 500}
 
 
 class ServerError(Exception):
@@ -48,17 +56,11 @@ def _classify(error: Exception) -> ServerError | None:
             return error
         case TooManyTokensError():
             # Callers look for this word in the exception's text, which shows the message alone.
-            return ServerError(400, "max_tokens_exceeded", f"max_tokens_exceeded: {error}")
-        case UnknownNameError():
-            return ServerError(400, "api_usage_error", str(error))
-        case BodyTooLargeError():
-            return ServerError(413, "request_too_large", str(error))
-        case RequestError():
-            return ServerError(422, "invalid_request", str(error))
-        case InferenceError():
-            return ServerError(500, "inference_error", str(error))
+            return ServerError(400, error_type(error), f"{error_type(error)}: {error}")
+        case RequestError() | InferenceError():
+            return ServerError(STATUSES.get(type(error), 422), error_type(error), str(error))
         case MemoryError():
-            return ServerError(500, "inference_error", "the server ran out of memory on this request")
+            return _classify(InferenceError("the server ran out of memory on this request"))
         case HTTPException(status_code=status) if status < 500:
             return ServerError(status, HTTPStatus(status).name.lower(), error.detail, error.headers)
     return None

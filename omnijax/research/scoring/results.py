@@ -4,25 +4,12 @@ import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 
-from omnijax.errors import (
-    BodyTooLargeError,
-    InferenceError,
-    OmnijaxError,
-    RequestError,
-    TooManyTokensError,
-    UnknownNameError,
-)
+from omnijax.errors import OmnijaxError, RequestError, error_type
 from omnijax.request import Json
 from omnijax.research.records import Record
 
 VERSION = 1
 """Of results and of the record beside them. A line of results that names no version is of the first."""
-ERROR_TYPES = {
-    TooManyTokensError: "max_tokens_exceeded",
-    BodyTooLargeError: "request_too_large",
-    UnknownNameError: "api_usage_error",
-    InferenceError: "inference_error",
-}
 
 Result = dict[str, Json]
 Stream = Callable[[Iterable[object]], Iterator[Mapping[str, Json] | OmnijaxError]]
@@ -68,4 +55,4 @@ def decode_result(line: bytes | str) -> Result | None:
 
 def _describe(error: OmnijaxError, line: int) -> dict[str, Json]:
     path = list(error.path) if isinstance(error, RequestError) else []
-    return {"line": line, "type": ERROR_TYPES.get(type(error), "invalid_request"), "message": str(error), "path": path}
+    return {"line": line, "type": error_type(error), "message": str(error), "path": path}
