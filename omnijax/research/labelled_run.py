@@ -39,7 +39,7 @@ def predict(source: Source, settings: Settings, stored: Path | None) -> Labelled
     for record in source.records():
         try:
             if labels := given_labels(record):
-                labelled.append(Record(record.line, record.id, labels=labels))
+                labelled.append(Record(record.line, record.id, labels=labels, numbered=record.numbered))
         except OmnijaxError as error:
             run.failures.append(f"line {record.line}: {error}")
     if not labelled:
@@ -48,6 +48,8 @@ def predict(source: Source, settings: Settings, stored: Path | None) -> Labelled
     if stored is None:
         results = _computed(source, {record.line for record in labelled}, settings)
     else:
+        if numbered := next((record for record in labelled if record.numbered), None):
+            _check_made_from(source, stored, numbered.line)
         results = _looked_up(source, {record.line for record in labelled}, stored, settings)
     for result, record in zip(results, labelled, strict=True):
         try:
@@ -68,6 +70,16 @@ def _computed(source: Source, lines: set[int], settings: Settings) -> Iterator[R
         for result in results:
             advance()
             yield result
+
+
+def _check_made_from(source: Source, results: Path, line: int) -> None:
+    """Every file has the same line numbers, so as ids they prove nothing."""
+    manifest = Manifest.beside(results)
+    if manifest and manifest.input_digest != source.survey().digest:
+        raise OmnijaxError(
+            f"{results} was not made from {source.path} as it is now, with these questions and columns, "
+            f"and line {line} has no id by which to find its result: score it again, or leave out --results"
+        )
 
 
 def _looked_up(source: Source, lines: set[int], path: Path, settings: Settings) -> Iterator[Result]:

@@ -27,6 +27,8 @@ class Record:
     """Each question's right answer as the file spells it, still unchecked."""
     error: OmnijaxError | None = None
     """Why there is no request."""
+    numbered: bool = False
+    """Whether the request has no id of its own, and so goes by its line number."""
 
 
 def read_records(path: Path, limits: Limits) -> Iterator[Record]:
@@ -57,7 +59,8 @@ def _record(line: Line, limits: Limits) -> Record:
         return Record(line.number, _salvaged_id(line, limits), error=error)
     given, labels = fields.pop("id", None), fields.pop("labels", None)
     request = fields["request"] if "request" in fields and "questions" not in fields else fields
-    return Record(line.number, line.number if given is None else given, request, {} if labels is None else labels)
+    labels, numbered = {} if labels is None else labels, given is None
+    return Record(line.number, line.number if numbered else given, request, labels, numbered=numbered)
 
 
 def _salvaged_id(line: Line, limits: Limits) -> Json:

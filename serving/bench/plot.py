@@ -2,18 +2,9 @@
 
 from pathlib import Path
 
-from omnijax.errors import OmnijaxError
 from omnijax.files import replacing
 from omnijax.research.extras import import_extra
 from serving.bench.results import Result
-
-FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plottable(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise OmnijaxError(f"cannot draw {path}: its name must end in {', '.join(FORMATS)}")
-    import_extra("matplotlib", "plots")
 
 
 def draw(result: Result, path: Path) -> None:

@@ -69,10 +69,11 @@ def bench_model(
         How much worse still counts as noise: 0.1 is 10 %.
     """
     from omnijax.files import check_writable
+    from omnijax.research.extras import check_plottable
     from serving.bench import results
     from serving.bench.contenders import open_runner
     from serving.bench.machine import describe_machine
-    from serving.bench.plot import check_plottable, draw
+    from serving.bench.plot import draw
     from serving.bench.run import list_cases, run_cases
     from serving.bench.timing import WARM_UP, Schedule
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from omnijax.errors import OmnijaxError
 from omnijax.files import check_writable
 from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
-from serving.commands.inputs import NO_TABLE, TableFlags, exit_if_left_out
+from serving.commands.inputs import NO_TABLE, TableFlags, exit_if_left_out, refuse_model_flags
 
 
 def calibrate(
@@ -39,6 +39,8 @@ def calibrate(
         raise OmnijaxError(
             "a calibration is fitted to a model's own answers: score and calibrate without --calibration"
         )
+    if results:
+        refuse_model_flags(flags)
     run = predict(table.source(input, flags.limits), flags.settings(), results)
     calibration = fit(run.predictions, run.model)
     calibration.save(output)

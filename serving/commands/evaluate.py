@@ -9,9 +9,7 @@ from cyclopts import Parameter
 from omnijax.errors import OmnijaxError
 from omnijax.files import check_writable, replacing
 from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
-from serving.commands.inputs import NO_TABLE, TableFlags, exit_if_left_out
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+from serving.commands.inputs import NO_TABLE, TableFlags, exit_if_left_out, refuse_model_flags
 
 
 def evaluate(
@@ -41,7 +39,7 @@ def evaluate(
         Accuracy is also given for this share of the answers, the most confident.
     """
     from omnijax.research.evaluation import Report
-    from omnijax.research.extras import import_extra
+    from omnijax.research.extras import check_plottable
     from omnijax.research.labelled_run import predict
 
     if not 0 < coverage <= 1:
@@ -49,9 +47,9 @@ def evaluate(
     for path in filter(None, (output, plot)):
         check_writable(path, input, results, table.questions, flags.calibration)
     if plot:
-        if plot.suffix.lower() not in PLOT_SUFFIXES:
-            raise OmnijaxError(f"cannot draw {plot}: name a file that ends in {', '.join(PLOT_SUFFIXES)}")
-        import_extra("matplotlib", "plots")
+        check_plottable(plot)
+    if results:
+        refuse_model_flags(flags)
     run = predict(table.source(input, flags.limits), flags.settings(), results)
     report = Report(run.predictions, coverage)
     print(report)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
+from omnijax.errors import OmnijaxError
 from omnijax.limits import Limits
+from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
 
 if TYPE_CHECKING:
     from omnijax.research.scoring.sources import Source
@@ -44,6 +46,14 @@ class TableFlags:
 
 
 NO_TABLE = TableFlags()
+
+
+def refuse_model_flags(flags: ModelFlags) -> None:
+    """With --results they would have no effect, and the figures would be taken for another model's."""
+    for name, value in vars(flags).items():
+        if name not in ("calibration", "limits") and value != getattr(DEFAULT_FLAGS, name):
+            flag = "no-reuse" if name == "reuse" else name.replace("_", "-")
+            raise OmnijaxError(f"--results loads no model, so --{flag} has no effect: leave out one of the two")
 
 
 def exit_if_left_out(failures: Sequence[str]) -> None:

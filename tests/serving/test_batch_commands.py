@@ -15,7 +15,7 @@ from omnijax.research.scoring.scorer import LocalScorer
 from omnijax.settings import Settings
 from serving.cli import main
 from tests.research.forecasts import sample
-from tests.research.scoring.fakes import read_lines, write_lines, write_requests
+from tests.research.scoring.fakes import read_lines, score, write_lines, write_requests
 from tests.serving.hosting import OMNIJAX, QUESTIONS, body, wait_until
 from tests.tiny import write_chat, write_llama, write_omnijev
 
@@ -43,11 +43,12 @@ def stored(tmp_path):
     return files, responses, labels
 
 
-def test_stored_results_are_calibrated_and_evaluated_without_a_model(stored, tmp_path, capsys):
+def test_stored_results_are_calibrated_and_evaluated_without_a_model(stored, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OMNIJAX_MODEL", str(tmp_path / "absent"))
     files, responses, labels = stored
     fitted, report, plot = tmp_path / "fit.json", tmp_path / "report.json", tmp_path / "plot.svg"
 
-    assert not run("calibrate", *files, "-o", fitted, "--model", tmp_path / "absent")
+    assert not run("calibrate", *files, "-o", fitted)
     assert not run("eval", *files, "--calibration", fitted, "-o", report, "--plot", plot, "--coverage", 0.5)
 
     calibration = calibrate(responses, labels)
@@ -82,6 +83,32 @@ def test_results_that_do_not_fit_are_refused(stored):
     assert "also an input" in run("calibrate", path, flag, results, "-o", results)
 
 
+@pytest.mark.parametrize("has_ids", [False, True])
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_line_numbers_do_not_match_the_results_of_another_file(tmp_path, suffix, has_ids):
+    (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
+    flags = ("--questions", questions) if suffix == ".csv" else ()
+    given = {"id": 1} if has_ids else {}
+
+    def write(name, state):
+        row = f"id,state,refund\n{given.get('id', '')},{state},yes"
+        return write_lines(tmp_path / f"{name}{suffix}", [row if flags else body(state, labels={"refund": 1}, **given)])
+
+    scored, other, results = write("scored", "Late."), write("other", "Broken."), tmp_path / "out.jsonl"
+    score(scored, results, questions=questions if flags else None)
+
+    assert not run("eval", scored, *flags, "--results", results)
+    for command in ("eval", "calibrate"):
+        outcome = run(command, other, *flags, "--results", results, "-o", tmp_path / "out.json")
+        assert not outcome if has_ids else f"was not made from {other}" in outcome
+
+
+@pytest.mark.parametrize("command", ["eval", "calibrate"])
+@pytest.mark.parametrize("flag", ["--model=other", "--dtype=bfloat16", "--no-reuse"])
+def test_a_models_flags_are_refused_beside_stored_results(stored, tmp_path, command, flag):
+    assert f"{flag.partition('=')[0]} has no effect" in run(command, *stored[0], "-o", tmp_path / "out.json", flag)
+
+
 def test_mistakes_are_found_before_the_model_is_loaded(tmp_path):
     path, absent = write_requests(tmp_path / "in.jsonl", 1), ("--model", tmp_path / "absent")
 
@@ -98,12 +125,13 @@ def test_a_table_is_scored_as_the_calibrated_model_answers_and_evaluates_alike_b
     (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
     calibration = Calibration(temperature={"noul": 2.0, "choice": 0.5}, noul_bias=-1.0)
     calibration.save(fitted := tmp_path / "fit.json")
-    flags = table, "--questions", questions, "--state-column", "text", "--model", model
+    source = table, "--questions", questions, "--state-column", "text"
+    flags = *source, "--model", model
     calibrated, results = (*flags, "--calibration", fitted), tmp_path / "out.jsonl"
 
     assert run("score", *calibrated, "-o", results) == 3
     assert run("eval", *calibrated, "-o", tmp_path / "fresh.json") == 3
-    assert run("eval", *calibrated, "-o", tmp_path / "stored.json", "--results", results) == 3
+    assert run("eval", *source, "--calibration", fitted, "-o", tmp_path / "stored.json", "--results", results) == 3
 
     first, bad, _ = read_lines(results)
     expected = calibration.apply(omnijax.load(model).decide("It broke.", QUESTIONS))["answers"]
@@ -113,7 +141,7 @@ def test_a_table_is_scored_as_the_calibrated_model_answers_and_evaluates_alike_b
     fresh, stored = (json.loads((tmp_path / name).read_text())["types"] for name in ("fresh.json", "stored.json"))
     assert (fresh["noul"]["questions"], fresh["choice"]["questions"]) == (2, 1)
     assert fresh["noul"]["log_loss"] == pytest.approx(stored["noul"]["log_loss"], abs=1e-5)
-    assert "without --calibration" in run("calibrate", *flags, "--results", results, "-o", tmp_path / "twice.json")
+    assert "without --calibration" in run("calibrate", *source, "--results", results, "-o", tmp_path / "twice.json")
     assert "calibration is not the same" in run("score", *flags, "-o", results)
 
 

@@ -108,7 +108,7 @@ def table_record(row: Row, questions: Mapping[str, Json], folder: Path, limits: 
     except RequestError as error:
         return Record(row.line, given, error=error)
     request = {"state": state, "questions": questions} | ({"images": images} if images else {})
-    return Record(row.line, given, request, dict(row.labels))
+    return Record(row.line, given, request, dict(row.labels), numbered=is_blank(row.id))
 
 
 def images_of(row: Row, folder: Path, limits: Limits) -> list[bytes | str]:
