@@ -20,6 +20,7 @@ from ray.exceptions import RayError
 
 from omnijax.errors import OmnijaxError
 from omnijax.research.scoring.identity import Identity
+from omnijax.research.scoring.journal import HOW_TO_RESUME
 from omnijax.research.scoring.results import Result
 from omnijax.research.scoring.scorer import LocalScorer
 from omnijax.research.scoring.sources import Source
@@ -165,4 +166,4 @@ def _plain_errors() -> Generator[None]:
     try:
         yield
     except (RayError, SystemException, UserCodeException) as error:
-        raise OmnijaxError(f"the Ray job failed, and the same command will resume it: {error}") from error
+        raise OmnijaxError(f"the Ray job failed ({HOW_TO_RESUME}): {error}") from error

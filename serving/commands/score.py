@@ -23,7 +23,7 @@ def score(
     table: TableFlags = NO_TABLE,
     flags: ModelFlags = DEFAULT_FLAGS,
 ) -> None:
-    """Answer every request in a file. After an interruption, the same command resumes.
+    """Answer every request in a file. After an interruption, run it again without --overwrite to resume.
 
     A bad line gets an error in place of its answers, the rest go on, and the exit status is 3.
 

@@ -10,6 +10,8 @@ from typing import BinaryIO
 from omnijax.errors import OmnijaxError
 from omnijax.research.scoring.results import Result, decode_result, encode_result
 
+HOW_TO_RESUME = "to resume, run the command again without --overwrite"
+
 
 class Journal:
     def __init__(self, path: Path, file: BinaryIO) -> None:
@@ -72,7 +74,7 @@ class Journal:
         try:
             yield
         except OSError as error:
-            raise OmnijaxError(f"cannot write {self.path}: {error.strerror}; the same command will resume") from None
+            raise OmnijaxError(f"cannot write {self.path}: {error.strerror}; {HOW_TO_RESUME}") from None
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

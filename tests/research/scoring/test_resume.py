@@ -161,3 +161,8 @@ def test_the_first_version_of_the_record_is_read(requests):
     record.write_text(json.dumps({"format": "omnijax-results", "version": 1, **fields}))
 
     assert score(requests, output).resumed == 4
+
+
+def test_a_full_disk_does_not_advise_overwriting_again(requests):
+    with pytest.raises(OmnijaxError, match="again without --overwrite"), room_for(2000):
+        score(requests, requests.with_name("out.jsonl"), overwrite=True)
