@@ -12,7 +12,7 @@ class Limits:
     json_depth: int = 64
     """Levels of nesting in a request."""
     json_values: int = 1_000_000
-    """Values in a request, counted by its commas and opening brackets."""
+    """Values in a request, counted by its commas and opening brackets outside strings."""
     questions: int = 4096
     """Questions in a request."""
     options: int = 255

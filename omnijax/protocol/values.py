@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Mapping
 
@@ -20,6 +21,8 @@ KINDS = {
     list: "an array",
     dict: "an object",
 }
+UP_TO_A_VALUE = re.compile(r'(?:[^",\[{]++|"(?:[^"\\]++|\\.)*+")*+[,\[{]', re.DOTALL)
+"""As far as the next comma or opening bracket outside a string. It never backtracks."""
 
 
 class _Pairs(list[tuple[str, Json]]):
@@ -30,15 +33,15 @@ def decode_json(data: bytes, limits: Limits) -> Json:
     """Key order, integers of any size and the difference between 1 and 1.0 are kept, because prompts spell them."""
     if len(data) > limits.body_bytes:
         raise BodyTooLargeError(f"the request has {len(data):,} bytes, over {limits.describe('body_bytes')}")
-    # Three bytes of JSON can cost sixty of memory, so count before decoding.
-    if len(data) > limits.json_values and sum(map(data.count, (b",", b"[", b"{"))) > limits.json_values:
-        raise RequestError(f"the request has more JSON values than {limits.describe('json_values')}")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise RequestError(f"the request is not {error.encoding.upper()} text: see byte {error.start}") from None
     if not text or text.isspace():
         raise RequestError("the request is empty: expected a JSON object")
+    # Three bytes of JSON can cost sixty of memory, so count before decoding.
+    if _has_more_values(text, limits.json_values):
+        raise RequestError(f"the request has more JSON values than {limits.describe('json_values')}")
     try:
         value = json.loads(text, object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
@@ -76,6 +79,17 @@ def quoted(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = 80
     return shortener.repr(value)
+
+
+def _has_more_values(text: str, most: int) -> bool:
+    if len(text) <= most or sum(map(text.count, ",[{")) <= most:
+        return False
+    place = 0
+    for _ in range(most + 1):
+        if not (found := UP_TO_A_VALUE.match(text, place)):
+            return False
+        place = found.end()
+    return True
 
 
 def _plain(value: object, limits: Limits, path: FieldPath) -> Json:

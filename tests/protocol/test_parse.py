@@ -170,3 +170,19 @@ def test_bytes_are_counted_before_decoding():
     assert decode_json(b"[12]", Limits(body_bytes=4)) == [12]
     with pytest.raises(BodyTooLargeError, match="--max-body-bytes"):
         decode_json(b"[123]", Limits(body_bytes=4))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("text", ["a,[{" * 20, '",' * 20, ",,,,\\", '\\",,,,', "Ĭ" * 20])
+def test_what_stands_in_a_string_is_not_counted_as_a_value(text, encoding):
+    value = {text: [text, 1, text]}
+    data = json.dumps(value, ensure_ascii=False).encode(encoding)
+
+    assert decode_json(data, Limits(json_values=4)) == value
+    with pytest.raises(RequestError, match="--max-json-values"):
+        decode_json(data, Limits(json_values=3))
+
+
+def test_a_string_of_commas_that_never_ends_is_invalid_json():
+    with pytest.raises(RequestError, match="Unterminated string"):
+        decode_json(b'["' + b'\\",' * 100_000, Limits(json_values=10))
