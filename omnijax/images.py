@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from omnijax.errors import RequestError
 from omnijax.limits import Limits
+from omnijax.pixel_budget import reserve_pixels
 from omnijax.request import FieldPath, RequestImage
 
 ImageSource = Image.Image | bytes | bytearray | memoryview | Path
@@ -50,6 +51,7 @@ def decode_images(images: Sequence[SentImage], limits: Limits) -> tuple[RequestI
         if total_pixels > limits.total_pixels:
             raise RequestError(f"the images have more pixels in all than {limits.describe('total_pixels')}", sent.path)
         opened.append(image)
+    reserve_pixels(total_pixels)
     decoded = []
     for sent in images:
         with _blaming(sent, limits):

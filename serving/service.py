@@ -13,6 +13,7 @@ from litestar.datastructures import Headers
 from omnijax.answers import Response
 from omnijax.errors import BodyTooLargeError
 from omnijax.limits import Limits
+from omnijax.pixel_budget import PixelBudget
 from serving.admission import Admission
 from serving.bodies import decode_body
 from serving.caller import Caller
@@ -26,6 +27,9 @@ from serving.tracing import Trace
 if TYPE_CHECKING:
     from omnijax.runner import Decision
 
+LARGEST_DECODINGS_AT_ONCE = 2
+"""Of requests at the limit on pixels. With one, a large request would hold up every small image."""
+
 
 class Service:
     def __init__(self, scheduler: Scheduler, limits: Limits, options: ServerOptions) -> None:
@@ -35,6 +39,7 @@ class Service:
         self.metrics = Metrics(scheduler, self.admission)
         self.draining = False
         self._limits, self.deadline = limits, options.deadline
+        self._pixels = PixelBudget(LARGEST_DECODINGS_AT_ONCE * limits.total_pixels)
         # More than one even on a small machine, so that a large image does not hold up a line of text.
         self._workers = ThreadPoolExecutor(min(max(os.cpu_count() or 1, 4), 16), "omnijax-prepare")
 
@@ -65,7 +70,8 @@ class Service:
         def prepare() -> "Decision":
             content_type, encoding = headers.get("content-type", ""), headers.get("content-encoding", "")
             body, attachments = decode_body(data, content_type, encoding, self._limits)
-            return runner.prepare(body, attachments=attachments, tenant=tenant)
+            with self._pixels.for_one_request():
+                return runner.prepare(body, attachments=attachments, tenant=tenant)
 
         with self.admission.place() as hold:
             data = await caller.read(self._limits, hold)
