@@ -1,7 +1,6 @@
 """The Litestar application: its routes, and what every response carries."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -25,8 +24,7 @@ from serving.tracing import Trace
 if TYPE_CHECKING:
     from omnijax.runner import Runner
 
-logger = logging.getLogger(__name__)
-
+DECIDE_ROUTE = "/v1/systemone"
 PLAYGROUND = Path(__file__).parent / "playground"
 OWN_FILES_ONLY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'"
 
@@ -68,7 +66,7 @@ def create_app(model: "Runner | Settings", options: ServerOptions | None = None,
     )
 
 
-@post("/v1/systemone", status_code=200)
+@post(DECIDE_ROUTE, status_code=200)
 async def decide(request: Request, state: State) -> dict[str, Any]:
     return await state.service.answer(request)
 
@@ -125,5 +123,4 @@ async def _stamp_and_record(message: Message, scope: Scope) -> None:
     # The route's pattern, not the path: a path is the caller's text, and would make a label of each typo.
     route, status = scope.get("path_template", "unknown") or "/", message["status"]
     scope["litestar_app"].state.service.metrics.record(route, status, trace)
-    level = logging.INFO if route.startswith("/v1/") or route == "unknown" else logging.DEBUG
-    logger.log(level, "request", extra={"fields": {"route": route, "status": status, **trace.log_fields()}})
+    trace.log(route, status)

@@ -7,6 +7,7 @@ Ray's consistent-hash router keeps on one replica, whose cache then has it.
 import asyncio
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -21,21 +22,24 @@ from omnijax.errors import OmnijaxError
 from omnijax.limits import Limits
 from omnijax.settings import Settings
 from serving.admission import Admission
-from serving.app import create_app
+from serving.app import DECIDE_ROUTE, create_app
 from serving.bodies import decode_body
 from serving.caller import Caller
 from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
+from serving.commands.server_flags import DEFAULT_SERVER_FLAGS, KEY_VARIABLE, POSITIVE, ServerFlags
 from serving.failures import ServerError, failure_response
 from serving.keys import Keys
+from serving.logs import log_to_stderr
 from serving.options import ServerOptions
 from serving.ray_cluster import for_other_machines
 from serving.tracing import Trace
+
+logger = logging.getLogger(__name__)
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 SCOPE_FIELDS = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string", "headers")
 SPARE_REQUESTS = 16
 """Ray lets this many more through than the queue holds, so that they get the app's own 429."""
-POSITIVE = Parameter(validator=validators.Number(gt=0))
 
 
 class Reply(NamedTuple):
@@ -46,6 +50,7 @@ class Reply(NamedTuple):
 
 class Replica:
     async def __init__(self, settings: Settings, options: ServerOptions) -> None:
+        log_to_stderr()
         self._app = create_app(settings, options, wait=True)
         self._name = serve.get_replica_context().replica_id.unique_id
         started, self._stopping = asyncio.Event(), asyncio.Event()
@@ -86,6 +91,7 @@ class Replica:
 
 class Front:
     def __init__(self, replicas: DeploymentHandle, limits: Limits, options: ServerOptions, capacity: int) -> None:
+        log_to_stderr()
         self._replicas, self._limits, self._deadline = replicas, limits, options.deadline
         self._keys, self._admission = Keys(options.api_keys), Admission(capacity, limits.body_bytes)
 
@@ -132,7 +138,8 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     pairs = [
         (name, item) for name, value in arguments.items() for item in (value if isinstance(value, list) else [value])
     ]
-    tokens = [f"--{name.replace('_', '-')}={value}" for name, value in pairs]
+    # YAML reads a blank value as None, which must not become the key "None".
+    tokens = [f"--{name.replace('_', '-')}={'' if value is None else value}" for name, value in pairs]
     try:
         _, bound, _ = App(default_command=_application).parse_args(tokens, exit_on_error=False, print_error=False)
     except CycloptsError as error:
@@ -144,21 +151,20 @@ def _application(
     *,
     replicas: Annotated[int, POSITIVE] = 1,
     gpus: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 0,
-    api_key: Annotated[list[str] | None, Parameter(env_var="OMNIJAX_API_KEY")] = None,
-    max_queue: Annotated[int, POSITIVE] = ServerOptions.max_queue,
-    deadline: Annotated[float, POSITIVE] = ServerOptions.deadline,
-    warm_tokens: Annotated[int | None, POSITIVE] = None,
+    server: ServerFlags = DEFAULT_SERVER_FLAGS,
     flags: ModelFlags = DEFAULT_FLAGS,
 ) -> serve.Application:
-    options = ServerOptions(tuple(api_key or ()), max_queue, deadline, warm_tokens)
+    options = server.options()
+    if not options.api_keys:
+        logger.warning("there is no key, so whoever can reach Ray Serve can use it: set %s or api_key", KEY_VARIABLE)
     replica = serve.deployment(
         Replica,
         num_replicas=replicas,
         ray_actor_options={"num_gpus": gpus, "num_cpus": 1},
-        max_ongoing_requests=max_queue + SPARE_REQUESTS,
+        max_ongoing_requests=options.max_queue + SPARE_REQUESTS,
         request_router_config={"request_router_class": ROUTER},
     )
-    capacity = replicas * max_queue
+    capacity = replicas * options.max_queue
     front = serve.deployment(
         serve.ingress()(Front), ray_actor_options={"num_cpus": 0}, max_ongoing_requests=capacity + SPARE_REQUESTS
     )
@@ -170,4 +176,6 @@ def _refusal(request: Request, error: Exception) -> Any:
     trace = Trace.of(request.scope)
     trace.finish()
     response.headers.update(trace.headers())
+    known = request.path_params.get("rest") == DECIDE_ROUTE  # any other path is the caller's text
+    trace.log(DECIDE_ROUTE if known else "unknown", response.status_code or 500)
     return response

@@ -47,7 +47,7 @@ class Asset(Struct):
 class SystemOneRequest(Struct, kw_only=True):
     """A family's own fields may stand beside these."""
 
-    state: Annotated[Content, Meta(description="What every question is about.")]
+    state: Annotated[Content | None, Meta(description="What every question is about. An image may replace it.")] = None
     questions: Annotated[dict[str, ChoiceQuestion | NoulQuestion | ScoreQuestion], Meta(min_length=1)]
     model: Annotated[str | None, Meta(description="A name from /v1/models.", examples=["jev-latest"])] = None
     images: Annotated[list[str] | None, Meta(description="Data URLs or bare base64.")] = None

@@ -1,5 +1,6 @@
 """A request's id and timings, from its arrival to its response's headers."""
 
+import logging
 import re
 import time
 import uuid
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field
 
 from litestar.datastructures import Headers
 from litestar.types import Scope
+
+logger = logging.getLogger(__name__)
 
 PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -46,7 +49,9 @@ class Trace:
         timing = ", ".join(f"{name};dur={seconds * 1000:.1f}" for name, seconds in self.seconds.items())
         return {"x-typesafe-request-id": self.id, "x-request-id": self.id, "server-timing": timing}
 
-    def log_fields(self) -> dict[str, object]:
+    def log(self, route: str, status: int) -> None:
         milliseconds = {f"{name}_ms": round(seconds * 1000, 1) for name, seconds in self.seconds.items()}
         error = {"error_type": self.error_type} if self.error_type else {}
-        return {"id": self.id, **error, **self.usage, **milliseconds}
+        fields = {"route": route, "status": status, "id": self.id, **error, **self.usage, **milliseconds}
+        level = logging.INFO if route.startswith("/v1/") or route == "unknown" else logging.DEBUG
+        logger.log(level, "request", extra={"fields": fields})

@@ -88,3 +88,11 @@ def test_mistakes_end_with_one_line_before_any_model_is_loaded(tmp_path):
     assert "--max-body-bytes" in failure_of("decide", path, "--max-body-bytes=5", *missing)
     assert failure_of("decide", path, "--max-images=0", *missing) == "error: --max-images must be at least 1, not 0"
     assert "cannot be empty" in failure_of("serve", "--api-key", "", *missing)
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_key_variable_does_not_open_the_server(monkeypatch, blank):
+    monkeypatch.setattr("serving.server.run_server", lambda *_: pytest.fail("it served"))
+    monkeypatch.setenv("OMNIJAX_API_KEY", blank)
+
+    assert "OMNIJAX_API_KEY is set but holds no key" in failure_of("serve")

@@ -46,7 +46,7 @@ def test_the_serve_command_means_what_it_says(monkeypatch):
 
     _, bound, _ = app.parse_args(arguments, exit_on_error=False)
 
-    assert (bound.arguments["api_key"], bound.arguments["host"]) == (["first-key", "second-key"], "0.0.0.0")
+    assert (bound.arguments["server"].api_key, bound.arguments["host"]) == (["first-key", "second-key"], "0.0.0.0")
 
 
 def test_the_sample_bodies_are_the_servers(client):
@@ -71,3 +71,8 @@ def test_the_metrics_are_all_listed(client):
 
     listed = re.findall(r"^\| `(omnijax_\w+)`", DEPLOYMENT, re.MULTILINE)
     assert set(listed) == {name for name in served if not name.endswith("_created")}
+
+
+def test_the_schema_lets_an_image_replace_the_state(client):
+    schemas = client.get("/schema/openapi.json").json()["components"]["schemas"]
+    assert schemas["SystemOneRequest"]["required"] == ["questions"]
