@@ -81,3 +81,8 @@ def _legend_entry(level: Json) -> Json:
 
 def _plain(value: Json) -> Json:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def softmax(logits: Float[np.ndarray, " outcomes"]) -> Float[np.ndarray, " outcomes"]:
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()

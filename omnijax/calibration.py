@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from jaxtyping import Float
 
-from omnijax.answers import Response, choice_confidence, score_confidence
+from omnijax.answers import Response, choice_confidence, score_confidence, softmax
 from omnijax.errors import OmnijaxError
 from omnijax.files import replacing
 from omnijax.request import Json, QuestionType
@@ -73,8 +73,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             return {}
         logits = log_probabilities(answer) / temperature
         logits[-1] += bias
-        p = np.exp(logits - logits.max())
-        p /= p.sum()
+        p = softmax(logits)
         if kind == "noul":
             return {"noul": float(p[1])}
         fields = {"probabilities": dict(zip(answer["probabilities"], p.tolist(), strict=True))}

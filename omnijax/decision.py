@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from omnijax.answers import Response
+from omnijax.answers import Response, softmax
 from omnijax.engine.jobs import Job
 from omnijax.families.family import Outcome, Round
 from omnijax.request import Request
@@ -29,5 +29,4 @@ class Decision:
 
 
 def softmax_outcomes(logits: Mapping[str, np.ndarray]) -> dict[str, Outcome]:
-    weights = {name: np.exp(values - values.max()) for name, values in logits.items()}
-    return {name: Outcome(values / values.sum()) for name, values in weights.items()}
+    return {name: Outcome(softmax(values)) for name, values in logits.items()}

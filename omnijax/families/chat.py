@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from msgspec import Struct
 
+from omnijax.answers import softmax
 from omnijax.checkpoints.checkpoint import Checkpoint, Positive
 from omnijax.checkpoints.config import CONFIG, read_decoder_config
 from omnijax.checkpoints.tensors import weight_files
@@ -16,7 +17,7 @@ from omnijax.engine.rows import Reads, Row
 from omnijax.errors import RequestError
 from omnijax.families.blueprint import Blueprint, find_vision
 from omnijax.families.family import Outcome, Round, RunHead
-from omnijax.families.logits import softmax, spans, stack
+from omnijax.families.logits import spans, stack
 from omnijax.families.pictures import Placeholders, Resizer
 from omnijax.families.prompts import MARK, Encoder, Part, as_text
 from omnijax.families.template import Frame, template_frame

@@ -3,9 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-from jaxtyping import Float
-
 Item = TypeVar("Item")
 
 
@@ -22,11 +19,6 @@ def log_softmax(logits: Any) -> Any:
     xp = namespace(logits)
     shifted = logits - xp.max(logits)
     return shifted - xp.log(xp.sum(xp.exp(shifted)))
-
-
-def softmax(logits: Float[np.ndarray, " outcomes"]) -> Float[np.ndarray, " outcomes"]:
-    weights = np.exp(logits - logits.max())
-    return weights / weights.sum()
 
 
 def spans(counts: Mapping[Item, int]) -> Iterator[tuple[Item, slice]]:

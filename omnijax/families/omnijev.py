@@ -12,6 +12,7 @@ from flax import nnx
 from msgspec import Struct
 from PIL import Image, ImageDraw
 
+from omnijax.answers import softmax
 from omnijax.checkpoints.checkpoint import Checkpoint, Finite, Positive
 from omnijax.checkpoints.config import CONFIG, read_decoder_config
 from omnijax.checkpoints.lora import ADAPTER_CONFIG, Adapter
@@ -22,7 +23,7 @@ from omnijax.engine.rows import Reads, Row
 from omnijax.errors import RequestError
 from omnijax.families.blueprint import Blueprint, NewTokens, find_vision, open_base
 from omnijax.families.family import Outcome, Round, RunHead
-from omnijax.families.logits import namespace, softmax, spans, stack
+from omnijax.families.logits import namespace, spans, stack
 from omnijax.families.omnijev_head import OmniJevHead, Scores, evidence, level_logits
 from omnijax.families.pictures import Resizer, without_placeholders
 from omnijax.families.prompts import MARK, Encoder, as_text
@@ -187,7 +188,7 @@ def _region(region: Json, path: FieldPath) -> str:
     return f"region [{','.join(str(round(x)) for x in box)}]"
 
 
-def _respell(name: str, question: dict[str, Json]) -> dict[str, Json]:
+def respell(name: str, question: dict[str, Json]) -> dict[str, Json]:
     kind = question.get("type")
     if kind == "choice" and question.get("options"):
         return question | {"criteria": _listed_options(question["options"], ("questions", name, kind, "options"))}
@@ -263,7 +264,7 @@ def recognise(checkpoint: Checkpoint, settings: Settings) -> Blueprint | None:
         meta=meta,
         resizer=Resizer.of(vision.config, AREAS, tokenizer),
         head=abstract(lambda rngs: OmniJevHead(decoder.width, rngs=rngs)),
-        dialect=Dialect(sees_images=True, respell=_respell),
+        dialect=Dialect(sees_images=True, respell=respell),
         row_tokens=min(decoder.context, settings.limits.row_tokens),
         limits=settings.limits,
     )

@@ -17,6 +17,8 @@ RECOGNISERS = (
     startlux.recognise,
     chat.recognise,
 )
+RESPELLINGS = (omnijev.respell, startlux.respell)
+"""Every `Dialect.respell`, for checking questions before the model is known."""
 
 
 def recognise(checkpoint: Checkpoint, settings: Settings) -> Blueprint:

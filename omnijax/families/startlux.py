@@ -11,13 +11,14 @@ import numpy as np
 from flax import nnx
 from msgspec import Meta, Struct
 
+from omnijax.answers import softmax
 from omnijax.checkpoints.checkpoint import Checkpoint, Finite, Positive
 from omnijax.checkpoints.config import CONFIG, read_decoder_config
 from omnijax.engine.rows import Picture, Reads, Row
 from omnijax.errors import RequestError
 from omnijax.families.blueprint import Blueprint, find_vision
 from omnijax.families.family import Outcome, Round, RunHead
-from omnijax.families.logits import log_softmax, namespace, softmax, spans
+from omnijax.families.logits import log_softmax, namespace, spans
 from omnijax.families.pictures import Placeholders, Resizer, without_placeholders
 from omnijax.families.prompts import MARK, Encoder, Part, as_text
 from omnijax.families.template import Frame, qwen_frame
@@ -301,7 +302,7 @@ def _refuse_thinking(controls: Mapping[str, Json]) -> None:
         raise RequestError("this is not available: answers come from one pass, without thinking", (name,))
 
 
-def _respell(_name: str, question: dict[str, Json]) -> dict[str, Json]:
+def respell(_name: str, question: dict[str, Json]) -> dict[str, Json]:
     kind = question.get("type")
     kind = "choice" if kind is None else "noul" if kind == "bool" else kind
     instructions = question.get("instructions", question.get("question"))
@@ -348,7 +349,7 @@ def recognise(checkpoint: Checkpoint, settings: Settings) -> Blueprint | None:
         bidirectional=attention == "bidirectional",
         letter_ids=letter_ids,
         resizer=Resizer.of(vision.config, AREAS, tokenizer) if vision else None,
-        dialect=Dialect(sees_images=vision is not None, any_json=True, state_required=False, respell=_respell),
+        dialect=Dialect(sees_images=vision is not None, any_json=True, state_required=False, respell=respell),
         row_tokens=min(decoder.context, settings.limits.row_tokens),
         limits=settings.limits,
     )

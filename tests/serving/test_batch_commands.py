@@ -109,6 +109,21 @@ def test_a_models_flags_are_refused_beside_stored_results(stored, tmp_path, comm
     assert f"{flag.partition('=')[0]} has no effect" in run(command, *stored[0], "-o", tmp_path / "out.json", flag)
 
 
+@pytest.mark.parametrize(
+    ("question", "cause"),
+    [({"type": "nuol"}, "unknown question type 'nuol'"), ({"type": "choice", "criteria": {}}, "at least one option")],
+)
+def test_a_typo_in_the_questions_is_found_before_anything_is_loaded_or_written(tmp_path, question, cause):
+    table = write_lines(tmp_path / "in.csv", ["state", "It broke."])
+    questions = write_lines(tmp_path / "questions.json", [QUESTIONS | {"late": question}])
+
+    refusal = run("score", table, "--questions", questions, "-o", tmp_path / "o.jsonl", "--model", tmp_path / "absent")
+
+    assert refusal.startswith(f"error: {questions}: questions.late.")
+    assert cause in refusal
+    assert set(tmp_path.iterdir()) == {table, questions}
+
+
 def test_mistakes_are_found_before_the_model_is_loaded(tmp_path):
     path, absent = write_requests(tmp_path / "in.jsonl", 1), ("--model", tmp_path / "absent")
 

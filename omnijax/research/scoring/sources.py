@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,7 +11,8 @@ from typing import NamedTuple, Protocol
 from omnijax.errors import OmnijaxError, RequestError
 from omnijax.limits import Limits
 from omnijax.protocol import decode_json
-from omnijax.request import Json
+from omnijax.protocol.questions import parse_questions
+from omnijax.request import Dialect, Json
 from omnijax.research.records import Record, json_lines, read_records
 from omnijax.research.scoring.delimited import delimited_rows
 from omnijax.research.scoring.parquet import parquet_rows
@@ -112,7 +114,28 @@ def _read_questions(path: Path, limits: Limits) -> dict[str, Json]:
     if not (isinstance(fields, dict) and fields and all(isinstance(value, dict) for value in fields.values())):
         example = '{"late": {"type": "noul", "instructions": "Is it late?"}}'
         raise OmnijaxError(f"{path}: expected an object from each name to its question, such as {example}")
+    try:
+        if len(fields) > limits.questions:
+            raise RequestError(f"{len(fields):,} questions are over {limits.describe('questions')}")
+        for name, question in fields.items():
+            _check_question(name, question, limits)
+    except RequestError as error:
+        raise OmnijaxError(f"{path}: {error}") from None
     return fields
+
+
+def _check_question(name: str, question: Json, limits: Limits) -> None:
+    """The model is not known yet, so only what no family would take is refused."""
+    try:
+        parse_questions({name: question}, Dialect(any_json=True), limits)
+    except RequestError:
+        from omnijax.families.registry import RESPELLINGS  # only now, since it imports jax
+
+        for respell in RESPELLINGS:
+            with suppress(RequestError):
+                parse_questions({name: question}, Dialect(any_json=True, respell=respell), limits)
+                return
+        raise
 
 
 def _is_parquet(path: Path) -> bool:

@@ -149,6 +149,11 @@ def test_a_table_that_cannot_be_used_is_refused_with_the_cause(table, data, opti
         table(data, **options).survey()
 
 
+@pytest.mark.parametrize("question", [{"type": "bool", "question": "Late?"}, {"type": "score", "levels": ["a", "b"]}])
+def test_a_familys_own_spelling_of_a_question_is_left_to_the_model(table, question):
+    assert table(CLEAN, questions={"q": question}).questions == {"q": question}
+
+
 def test_the_questions_may_stand_in_a_whole_request(table):
     assert table(CLEAN, questions={"state": "ignored", "questions": QUESTIONS}).questions == QUESTIONS
 
