@@ -14,7 +14,7 @@ def replacing(path: Path) -> Generator[Path]:
     target = path.resolve()
     if target.exists() and not target.is_file():
         raise OmnijaxError(f"cannot write {path}: it is not a file")
-    draft = target.with_name(f".{target.name}.draft")
+    draft = draft_of(target)
     try:
         try:
             yield draft
@@ -25,6 +25,11 @@ def replacing(path: Path) -> Generator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise OmnijaxError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def draft_of(path: Path) -> Path:
+    """What a kill may leave behind."""
+    return path.with_name(f".{path.name}.draft")
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:

@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 
 from omnijax.checkpoints.orbax import first_line
 from omnijax.errors import CheckpointError
+from omnijax.files import draft_of, replacing
 from omnijax.request import Json
 
 RUN = "run.json"
@@ -73,13 +74,13 @@ class RunFolder:
         return sorted((path for path in self.path.iterdir() if path.name.isdecimal()), key=lambda path: int(path.name))
 
     def _claim(self, identity: Mapping[str, Json]) -> None:
-        file, draft = self.path / RUN, self.path / f"{RUN}.partial"
+        file = self.path / RUN
         content = {"format": FORMAT, "version": VERSION, **identity}
-        if not file.exists() and set(self.path.iterdir()) - {draft}:
+        if not file.exists() and set(self.path.iterdir()) - {draft_of(file)}:
             raise CheckpointError(f"{self.path} is not a training run's folder: move it, or name another output")
         if not self._steps():
-            draft.write_text(json.dumps(content, indent=2))
-            draft.replace(file)
+            with replacing(file) as draft:
+                draft.write_text(json.dumps(content, indent=2))
             return
         try:
             found = dict(json.loads(file.read_text()))

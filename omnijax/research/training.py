@@ -26,6 +26,7 @@ from omnijax.research.examples import Data, Line, check_lines, digest, read_line
 from omnijax.research.objective import Objective, Vector
 from omnijax.research.recipe import Recipe
 from omnijax.research.run_folder import RunFolder
+from omnijax.research.scoring.identity import weights_digest
 from omnijax.research.trainable import Trainable
 from omnijax.runner import Runner
 
@@ -177,17 +178,16 @@ def _adam() -> optax.GradientTransformation:
 @jax.jit
 def _update(vector: Vector, gradient: Vector, optimiser: Any, rate: float) -> tuple[Array, Any]:
     direction, optimiser = _adam().update(gradient, optimiser)
-    return vector - rate * jnp.asarray(direction), optimiser
+    return jnp.asarray(vector) - rate * jnp.asarray(direction), optimiser
 
 
 def _fingerprint(runner: Runner) -> str:
-    """Of the family's files, the precision, and the first line of every array."""
+    """Of the family's files, the precision, and every weight."""
     model = runner.loaded
     seen = hashlib.sha256(repr((model.readout, runner.numerics.dtype)).encode())
     for _, content in sorted(model.source.files.items() if model.source else ()):
         seen.update(content)
-    for array in jax.tree.leaves((list(model.decoders.values()), list(model.towers.values()), model.family.head)):
-        seen.update(np.asarray(array[:1] if array.ndim > 1 else array).tobytes())
+    seen.update(weights_digest(model).encode())
     return seen.hexdigest()
 
 

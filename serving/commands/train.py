@@ -6,6 +6,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter, validators
 
+from omnijax.errors import OmnijaxError
 from omnijax.research.recipe import Recipe
 from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
 
@@ -35,9 +36,10 @@ def train(
     from omnijax.checkpoints.orbax import check_destination
     from omnijax.research.examples import read_lines
 
+    if flags.calibration:
+        raise OmnijaxError("--calibration has no effect on training: calibrate the trained model afterwards")
     check_destination(output)  # a typo should not wait for the model
-    if data.is_file() or not data.exists():  # a pipe can be read only once
-        read_lines(data, flags.limits)
+    read_lines(data, flags.limits)
 
     from omnijax.api import Model
     from omnijax.research import training

@@ -1,9 +1,12 @@
 import json
+import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import omnijax
 from omnijax.research import Recipe, params, train, training
@@ -170,6 +173,26 @@ def test_a_typo_does_not_wait_for_the_model(tmp_path, flags, message):
 
     with pytest.raises(SystemExit, match=message):
         main(["train", str(data), "-o", str(tmp_path / "tuned"), "--model", str(tmp_path / "none"), *flags])
+
+
+def test_a_calibration_a_pipe_and_a_folder_do_not_wait_for_the_model(tmp_path):
+    data, pipe = write_lines(tmp_path / "data.jsonl", LINES), tmp_path / "pipe"
+    os.mkfifo(pipe)
+    mistakes = {"--calibration has no effect": [data, "--calibration=fit"], "a pipe": [pipe], "is a folder": [tmp_path]}
+
+    for message, arguments in mistakes.items():
+        with pytest.raises(SystemExit, match=message):
+            main(["train", *map(str, arguments), "-o", str(tmp_path / "tuned"), "--model", str(tmp_path / "none")])
+
+
+def test_the_last_weight_of_a_matrix_tells_two_models_apart():
+    def fingerprint(last):
+        decoder = nnx.Dict(weight=nnx.Param(jax.device_put(np.array([[1, 2], [3, last]], np.float32))))
+        family = SimpleNamespace(head=None)
+        loaded = SimpleNamespace(readout=None, source=None, decoders={None: decoder}, towers={}, family=family)
+        return training._fingerprint(SimpleNamespace(loaded=loaded, numerics=SimpleNamespace(dtype=np.float32)))
+
+    assert fingerprint(4) == fingerprint(4) != fingerprint(5)
 
 
 def test_no_state_is_on_both_sides_of_the_split():

@@ -11,6 +11,7 @@ from omnijax.calibration import Calibration, log_probabilities
 from omnijax.errors import OmnijaxError
 
 if TYPE_CHECKING:
+    from omnijax.families import LoadedModel
     from omnijax.runner import Runner
 
 PROBES = {
@@ -41,7 +42,7 @@ class Identity(msgspec.Struct, frozen=True):
             if not isinstance(outcome, OmnijaxError)
         }
         return cls(
-            runner.name, _weights_digest(runner), np.dtype(runner.numerics.dtype).name, runner.calibration, probes
+            runner.name, weights_digest(runner.loaded), np.dtype(runner.numerics.dtype).name, runner.calibration, probes
         )
 
     def difference(self, earlier: "Identity") -> str | None:
@@ -59,11 +60,10 @@ class Identity(msgspec.Struct, frozen=True):
         return None
 
 
-def _weights_digest(runner: "Runner") -> str:
+def weights_digest(loaded: "LoadedModel") -> str:
     import jax
     from flax import nnx
 
-    loaded = runner.loaded
     modules = [*loaded.decoders.values(), *loaded.towers.values(), loaded.family.head]
     arrays = [array for module in modules if module is not None for array in jax.tree.leaves(nnx.state(module))]
     digest = hashlib.sha256()
