@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -83,7 +84,7 @@ class Adapter:
             if name not in linears:
                 raise down.error(f"finds no weight to adapt: {WRONG_BASE}")
             (inputs, outputs), rank = linears[name].weight.shape, self.settings.r
-            lora = loras[name] = Lora(_shaped(inputs, rank), _shaped(rank, outputs), self.scale)
+            lora = loras[name] = abstract_lora(inputs, rank, outputs, self.scale)
             for half, parameter, stored in (("down", lora.down, down), ("up", lora.up, up)):
                 if stored.shape != (shape := parameter.shape[::-1]):
                     cause = WRONG_BASE if rank in stored.shape else f"{ADAPTER_CONFIG} gives r = {rank}"
@@ -142,5 +143,7 @@ def _linears(root: str, module: nnx.Module) -> dict[str, Linear]:
     }
 
 
-def _shaped(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def abstract_lora(inputs: int, rank: int, outputs: int, scale: float) -> Lora:
+    """Shapes only, to be filled."""
+    shaped: Any = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    return Lora(shaped((inputs, rank)), shaped((rank, outputs)), scale)

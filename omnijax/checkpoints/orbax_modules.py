@@ -1,13 +1,12 @@
 """Between modules and the named arrays of a saved checkpoint. Adapters share their base, so it is stored once."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from omnijax.checkpoints.lora import abstract_lora
 from omnijax.checkpoints.orbax import MANIFEST, Saved, SavedAdapter
 from omnijax.checkpoints.weights import Transfer, parameters
 from omnijax.model.layers import Linear, Lora
@@ -57,7 +56,7 @@ def match_saved(saved: Saved, modules: Modules) -> tuple[dict[str | None, dict[s
             if path not in linears:
                 raise saved.checkpoint.error(MANIFEST, f"there is no weight {path} to adapt")
             (inputs, outputs), rank = linears[path].weight.shape, shape_of(_in_adapter(index, f"{path}.lora.up"))[0]
-            lora = loras[adapter.name][path] = Lora(_shaped(inputs, rank), _shaped(rank, outputs), scale)
+            lora = loras[adapter.name][path] = abstract_lora(inputs, rank, outputs, scale)
             for name, parameter in ((f"{path}.lora.down", lora.down), (f"{path}.lora.up", lora.up)):
                 transfer(_in_adapter(index, name), name, parameter)
     for stored in tensors.values():
@@ -67,7 +66,3 @@ def match_saved(saved: Saved, modules: Modules) -> tuple[dict[str | None, dict[s
 
 def _in_adapter(index: int, name: str) -> str:
     return f"adapters.{index}.{name}"
-
-
-def _shaped(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
