@@ -187,6 +187,7 @@ class Runner:
         outcomes = (round_.finish or softmax_outcomes)(logits)
         if isinstance(outcomes, Round):
             decision.work = self._work(outcomes, job.tenant)
+            decision.work[1].features = job.features
             self.add(decision)
             return
         decision.outcome = build_response(

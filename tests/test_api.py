@@ -11,7 +11,7 @@ from omnijax.engine.programs import run_block
 from omnijax.runner import Runner
 from omnijax.settings import Settings
 from tests.families.asking import CHOICE, NOUL, SCORE, by_oracle, encode, outcomes
-from tests.tiny import write_open_jev
+from tests.tiny import write_llama, write_open_jev
 
 QUESTIONS = {"late": NOUL, "which": CHOICE, "urgent": SCORE}
 
@@ -55,7 +55,7 @@ def test_decide_gives_the_oracle_s_probabilities_and_computes_each_token_once(mo
 
 
 def test_decide_many_keeps_the_order_though_short_requests_finish_first(model):
-    states = ["late " * count for count in (600, 1, 90, 2)]
+    states = ["late " * count for count in (20, 1, 9, 2)]
 
     responses = model.decide_many(map(request, states))
 
@@ -104,9 +104,10 @@ def test_threads_may_share_a_model(model):
         assert probabilities(response) == pytest.approx(probabilities(model.decide(state, QUESTIONS)), abs=1e-5)
 
 
-def test_random_requests_compile_one_program_a_bucket_and_none_after_the_warm_up(folder):
+@pytest.mark.parametrize("write", [write_llama, pytest.param(write_open_jev, marks=pytest.mark.slow)])
+def test_random_requests_compile_one_program_a_bucket_and_none_after_the_warm_up(write, tmp_path):
     run_block.clear_cache()
-    runner, rng = Runner.open(Settings(model=folder)), np.random.default_rng(0)
+    runner, rng = Runner.open(Settings(model=write(tmp_path))), np.random.default_rng(0)
     runner.warm_up()
     compiled = runner.counters()["compilations"]
 

@@ -45,7 +45,8 @@ class Buckets:
         return -(-tokens // self.cut_step) * self.cut_step
 
     def chunk_capacity(self, bucket: int) -> int:
-        return bucket // 4 + 16
+        """A GPU's large chunks take scratch memory whether they are used or not."""
+        return bucket // (2 if self.chunk_size <= 16 else 4) + 16
 
     def fitting(self, tokens: int) -> int:
         """The smallest bucket that holds `tokens`."""

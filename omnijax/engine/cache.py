@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -36,6 +37,8 @@ class PrefixCache:
         self.forest = Forest(self._inherit)
         self._exact = exact
         self._by_age: OrderedDict[Node, None] = OrderedDict()
+        self._published: set[Node] = set()
+        """Those that may be working room rather than cache: `trim` has not found them to be cache yet."""
         self.pins: WeakKeyDictionary[object, Node] = WeakKeyDictionary()
         """The nodes that are not evicted for as long as their owners live."""
 
@@ -86,10 +89,13 @@ class PrefixCache:
             if node in reservation.kept or not self.pool.slots:
                 node.prefix = prefix
                 self._by_age[node] = None
-                if not self.pool.slots and node.parent:
-                    node.parent.lasting |= node.lasting
+                self._published.add(node)
             else:
                 self.pool.release(prefix)
+        for node in reservation.kept:
+            if node.lasting:
+                for lower, upper in pairwise(node.upwards()):
+                    self._inherit(upper, lower)
         for source in reservation.sources:
             self.touch(source)
 
@@ -110,9 +116,25 @@ class PrefixCache:
                 self.evict(node)
 
     def trim(self) -> None:
-        if self.pool.used_bytes > self.pool.cache_bytes:
-            for node in list(self._by_age):
-                if self.pool.used_bytes > self.pool.cache_bytes and not _in_use(node):
+        """What only carries rows from pack to pack, or could never fit, has its own room and evicts nothing."""
+        pool = self.pool
+        self._published = {node for node in self._published if node.prefix and not self._belongs_in_cache(node)}
+        for node in [node for node in self._published if not _in_use(node)]:
+            self.evict(node)
+        working = [node.prefix for node in self._published if node.prefix]
+        while pool.used_bytes - pool.bytes_held_only_by(working) > pool.cache_bytes:
+            idle = (node for node in self._by_age if not _in_use(node) and not self.is_pinned(node))
+            if (node := next(idle, None)) is None:
+                return
+            self.evict(node)
+
+    def compact(self, task: Task, *, most_spare: int = SPARE_PAGES * 3 // 4) -> None:
+        """Each branch starts a page, so a row that has grown by many of them is computed again onto full ones."""
+        stored = [(node, node.prefix) for node in self.forest.leaf(task).upwards() if node.prefix]
+        spare = {node: len(prefix.pages) - _pages(node.end) for node, prefix in stored}
+        if max(spare.values(), default=0) > most_spare:
+            for node in spare:
+                if spare[node] > most_spare // 4:
                     self.evict(node)
 
     def clear(self) -> None:
@@ -128,6 +150,9 @@ class PrefixCache:
         del self._by_age[node]
         self.forest.prune(node)
 
+    def _belongs_in_cache(self, node: Node) -> bool:
+        return bool(node.lasting and node.prefix and self.pool.bytes_of(node.prefix) <= self.pool.cache_bytes)
+
     def _make_room(self, pages: int, safe: Collection[Node | None], preempt: bool) -> bool:
         for even_in_use in (False, True)[: 1 + preempt]:
             for node in [] if self.pool.has_room(pages) else list(self._by_age):
@@ -140,9 +165,11 @@ class PrefixCache:
     def _inherit(self, upper: Node, lower: Node) -> None:
         """Without delta layers, the start of a stored prefix is one too."""
         if lower.prefix and not self.pool.slots:
-            upper.prefix = self.pool.hold(lower.prefix.shortened(upper.end))
-            upper.lasting = lower.lasting
-            self._by_age[upper] = None
+            upper.lasting |= lower.lasting
+            if not upper.prefix:
+                upper.prefix = self.pool.hold(lower.prefix.shortened(upper.end))
+                self._by_age[upper] = None
+                self._published.add(upper)
 
 
 def _in_use(node: Node) -> bool:

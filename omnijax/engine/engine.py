@@ -1,7 +1,8 @@
 """Jobs in, reads out: one pack a step, of whatever is waiting."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import jax
@@ -84,12 +85,18 @@ class Engine:
 
     def add(self, job: Job) -> None:
         self._jobs[job] = None
-        forest = self._cache.forest
+        with self._afresh_if_interrupted():
+            self._enter(job)
+
+    def _enter(self, job: Job) -> None:
+        forest, first = self._cache.forest, next(iter(job.waiting), None)
         for task in list(job.waiting):
             if self._memo.recall(task):
                 del job.waiting[task]
             elif self.share:
                 forest.insert((job.tenant, task.row.adapter), task, task.row.keep_at)
+                if task is first:
+                    self._cache.compact(task)
                 job.cached_tokens = max(job.cached_tokens, forest.path(task)[0].start)
             else:
                 forest.insert(task, task)
@@ -124,14 +131,8 @@ class Engine:
     def step(self) -> list[Job]:
         """Run one pack, and return the jobs that ended. Add their next rounds, if any, and then call `trim`."""
         if self._jobs and all(job.waiting for job in self._jobs):
-            try:
+            with self._afresh_if_interrupted():
                 self._run(self._planner.plan(list(self._jobs)))
-            except BaseException:  # Ctrl-C in a notebook, say: the books may be half written
-                self._start_afresh()
-                for job in self._jobs:
-                    job.waiting.clear()
-                    job.error = InferenceError("the engine was interrupted")
-                raise
         ended = [job for job in self._jobs if not job.waiting]
         for job in ended:
             del self._jobs[job]
@@ -145,6 +146,18 @@ class Engine:
         """Empty the cache."""
         self._cache.clear()
         self._memo.clear()
+
+    @contextmanager
+    def _afresh_if_interrupted(self) -> Generator[None]:
+        """By Ctrl-C in a notebook, say: the books may then be half written."""
+        try:
+            yield
+        except BaseException:
+            self._start_afresh()
+            for job in self._jobs:
+                job.waiting.clear()
+                job.error = InferenceError("the engine was interrupted")
+            raise
 
     def _run(self, plan: Plan) -> None:
         layout = plan.layout

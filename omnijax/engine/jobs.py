@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -58,9 +58,9 @@ class Job:
         self.tenant = tenant
         self.tasks = [Task(row, self, width, cut_step) for row in rows]
         ordered = sorted(self.tasks, key=lambda task: (task.row.adapter or "", task.keys.tobytes()))
-        self.waiting = dict.fromkeys(ordered)
-        """Depth first, so that few prefixes have to be stored at a time."""
-        self.distinct_tokens = sum(len(row.tokens) for row in rows) - sum(_shared(*pair) for pair in pairwise(ordered))
+        shared = [_shared(*pair) for pair in pairwise(ordered)]
+        self.waiting = dict.fromkeys(_small_branches_first(ordered, shared))
+        self.distinct_tokens = sum(len(row.tokens) for row in rows) - sum(shared)
         self.added_tokens = 0
         """Those that neither another job nor the cache had brought into the tree before it."""
         self.computed_tokens = 0
@@ -94,6 +94,23 @@ def common_length(one: Keys, other: Keys) -> int:
     length = min(len(one), len(other))
     differs = one[:length] != other[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def _small_branches_first(tasks: Sequence[Task], shared: Sequence[int]) -> list[Task]:
+    """Depth first and the largest branch last, so that few forks are open, and stored, at a time.
+
+    `tasks` are sorted, and `shared` holds the tokens that each has in common with the next.
+    """
+    forks: list[tuple[int, list[list[Task]]]] = []
+    branch: list[Task] = []
+    for task, depth in zip(tasks, [*shared, -1], strict=False):
+        branch = [task]
+        while forks and forks[-1][0] > depth:
+            branch = list(chain.from_iterable(sorted([*forks.pop()[1], branch], key=len)))
+        if not forks or forks[-1][0] < depth:
+            forks.append((depth, []))
+        forks[-1][1].append(branch)
+    return branch
 
 
 def _shared(one: Task, other: Task) -> int:

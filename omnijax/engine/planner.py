@@ -130,7 +130,7 @@ class Planner:
         """The store is full of prefixes that waiting rows need. It has room for any one row, so that one goes on."""
         if plan := self._fit(self._choose([iter([task])], self._buckets.budget), preempt=True):
             return plan
-        self._cache.clear()  # its own prefix lies on too many part-filled pages
+        self._cache.compact(task, most_spare=0)
         plan = self._fit(self._choose([iter([task])], self._buckets.budget), preempt=True)
         assert plan
         return plan

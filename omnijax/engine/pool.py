@@ -1,6 +1,7 @@
 """The host's account of the store: which pages and slots are taken, and by how many prefixes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -60,6 +61,15 @@ class Pool:
     def used_bytes(self) -> int:
         pages, slots = self.pages - len(self._free_pages), self.slots - len(self._free_slots)
         return pages * self.page_bytes + slots * self.slot_bytes
+
+    def bytes_of(self, prefix: Prefix) -> int:
+        return len(prefix.pages) * self.page_bytes + self.slot_bytes
+
+    def bytes_held_only_by(self, prefixes: Sequence[Prefix]) -> int:
+        if not prefixes:
+            return 0
+        pages, holders = np.unique(np.concatenate([prefix.pages for prefix in prefixes]), return_counts=True)
+        return int(np.sum(self._users[pages] == holders)) * self.page_bytes + len(prefixes) * self.slot_bytes
 
     def has_room(self, pages: int) -> bool:
         """For one more prefix, with that many new pages."""

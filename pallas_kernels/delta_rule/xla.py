@@ -37,17 +37,17 @@ def delta_rule(
     """`static_bounds` gives a loop that has a reverse derivative, and that takes as long as the table has room."""
     count, size = len(query), table.chunk_size
     table = jax.tree.map(jnp.asarray, table)
-    tokens = _Tokens(*(_extend(x, max(size - count, 0)) for x in (query, key, value, log_decay, beta)))
-    output = jnp.zeros(tokens.value.shape, jnp.float32)
+    tokens = _Tokens(query, key, value, log_decay, beta)
+    output = jnp.zeros((count + size, *value.shape[1:]), jnp.float32)  # the last chunk writes a whole window too
+    if count == 0:
+        return output[:0], states
 
     def load(states: States, slot: Array) -> State:
         return jnp.where(slot == NO_SLOT, 0, lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False))
 
     def advance(chunk: Array, state: State, output: Array) -> tuple[State, Array]:
-        # A chunk near the end of the pack lies late in its window.
-        start = jnp.minimum(table.chunk_start[chunk], len(output) - size)
-        offset = start + jnp.arange(size) - table.chunk_start[chunk]
-        real = (offset >= 0) & (offset < table.chunk_length[chunk])
+        start = table.chunk_start[chunk]
+        real = jnp.arange(size) < table.chunk_length[chunk]
         result, state = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)))
         result = jnp.where(real[:, None, None], result, lax.dynamic_slice_in_dim(output, start, size))
         return state, lax.dynamic_update_slice_in_dim(output, result, start, 0)
@@ -133,11 +133,7 @@ def _unit_lower_inverse(lower: Float[Array, "heads chunk chunk"]) -> Float[Array
     return inverse
 
 
-def _extend(array: Array, lines: int) -> Array:
-    return jnp.pad(array, [(0, lines)] + [(0, 0)] * (array.ndim - 1))
-
-
 def _window(array: Array, start: Array, real: Array) -> Array:
     """Lines outside the chunk read as zeros, which leave the state as it was."""
-    lines = lax.dynamic_slice_in_dim(array, start, len(real))
+    lines = jnp.take(array, start + jnp.arange(len(real)), axis=0, mode="clip")
     return jnp.where(real.reshape(-1, *[1] * (array.ndim - 1)), lines, 0)

@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 from omnijax.engine import device
+from omnijax.engine.programs import run_block
 from omnijax.errors import InferenceError
 from tests.engine.models import assert_right, decoder, engine, finish, row, run, start, text
 
@@ -104,6 +105,17 @@ def test_an_interrupted_pass_leaves_no_stale_prefix(monkeypatch):
         run(running, rows)
 
     assert_right(run(running, rows))
+
+
+def test_trees_of_random_shapes_compile_no_more_programs_than_there_are_buckets():
+    running, rng = engine(), np.random.default_rng(0)
+    before = run_block._cache_size()
+
+    for _ in range(200):
+        state = text(rng.integers(1, 90), 0)
+        run(running, [row(state, text(rng.integers(9), seed)) for seed in range(rng.integers(1, 9))])
+
+    assert run_block._cache_size() - before <= len(running.buckets.usual)
 
 
 def test_a_few_tokens_too_many_do_not_cost_a_larger_bucket():

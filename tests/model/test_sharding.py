@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from tests.tiny import write_omnijev
 @pytest.fixture(scope="module")
 def shapes_27b():
     decoder, vision = SHAPES["27b"]
+    decoder, vision = replace(decoder, layer_types=decoder.layer_types[:4]), replace(vision, depth=1)  # the rest repeat
     modules = nnx.eval_shape(lambda: (Decoder(decoder, rngs=nnx.Rngs(0)), VisionTower(vision, rngs=nnx.Rngs(0))))
     named = zip(("decoder", "tower"), modules, strict=True)
     return {f"{root}.{path}": value.shape for root, module in named for path, _, value in parameters(module)}

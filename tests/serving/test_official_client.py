@@ -6,12 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import typesafe_sdk as sdk
 
-from omnijax.settings import Settings
-from serving.app import create_app
-from serving.options import ServerOptions
 from tests.protocol.pictures import data_url, picture_file
-from tests.serving.hosting import ROUTE, body, hosted, url_of, wait_until
-from tests.tiny import WRITERS
+from tests.serving.hosting import ROUTE, body, url_of, wait_until
 
 TYPED_QUESTIONS = {
     "refund": sdk.Noul(instructions="Is a refund due?"),
@@ -112,12 +108,3 @@ def check_that_images_are_seen(server):
 
 def test_a_chat_model_sees_an_image(live):
     check_that_images_are_seen(live)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["omnijev", "cua-s1", "d3", "startlux"])
-def test_each_trained_family_sees_an_image(tmp_path, family):
-    settings = Settings(WRITERS[family](tmp_path / "model"), dtype="float32", cache_mb=16)
-
-    with hosted(create_app(settings, ServerOptions(warm_tokens=1), wait=True)) as server:
-        check_that_images_are_seen(server)

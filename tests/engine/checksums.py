@@ -1,0 +1,95 @@
+"""An engine whose device adds up what each token can see, so that planning is tested at full size with no model."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+
+from omnijax.engine import engine as engine_module
+from omnijax.engine.buckets import Buckets
+from omnijax.errors import InferenceError
+from omnijax.model.attention import rotary_turn
+from omnijax.model.layers import FLOAT32
+from omnijax.model.pack import NOTHING, SCRATCH_SLOTS
+from pallas_kernels.tables import PAGE_SIZE
+
+PRIME = 1_000_003
+TAPS = np.array([3, 101, 1009])
+STALE = -7
+
+
+def marks(tokens, turn):
+    """A number for each token that depends on its id and its position."""
+    return (tokens.astype(np.int64) * 7919 + 1) * (np.round(turn[:, 0, 0] * 1000).astype(np.int64) + 2000) % PRIME
+
+
+class AddingDevice:
+    """Reads are three sums: over attention's keys, along the delta rule's path, and over the convolution's reach."""
+
+    lost_store = False
+
+    def __init__(self, decoders, towers, numerics, *, pages, slots):
+        self.delta = decoders[None].config.delta
+        self.keys, self.states = np.full(pages * PAGE_SIZE, STALE), np.full(SCRATCH_SLOTS + slots, STALE)
+        self.tails = np.full((slots + 1, len(TAPS)), STALE)
+        self.failure_rate, self.rng = 0, np.random.default_rng(0)
+
+    def run(self, adapter, pack):
+        values = marks(pack.tokens, pack.turn)
+        sums = np.zeros((len(values), 3), np.int64)
+        sums[:, 0] = self.attend(pack, values)
+        if self.delta:
+            sums[:, 1], sums[:, 2] = self.scan(pack.chunks, values), self.convolve(pack, values)
+        if self.rng.random() < self.failure_rate:
+            raise InferenceError("not finite")
+        return (sums[pack.reads[: pack.read_count]] % PRIME).astype(np.float32)
+
+    def attend(self, pack, values):
+        kept = pack.page_places != NOTHING
+        self.keys[pack.page_places[kept]] = values[kept]
+        steps = np.zeros(len(values) + 1, np.int64)
+        stored = [self.keys[page * PAGE_SIZE :][:length].sum() for page, length in zip(*pack.pages[:2], strict=True)]
+        for ranges, amounts in ((pack.ranges, values), (pack.pages, np.array(stored))):
+            np.add.at(steps, ranges.first, amounts)
+            np.add.at(steps, ranges.last, -amounts)
+        return np.cumsum(steps)[:-1]
+
+    def scan(self, table, values):
+        output = np.zeros_like(values)
+        for segment, source in enumerate(table.segment_source[: table.level_segments[-1]]):
+            state = self.states[source] if source >= 0 else 0
+            for chunk in range(*table.segment_chunks[segment : segment + 2]):
+                here = table.chunk_start[chunk] + np.arange(table.chunk_length[chunk])
+                output[here] = state + np.cumsum(values[here])
+                state = output[here[-1]]
+                if table.chunk_target[chunk] >= 0:
+                    self.states[table.chunk_target[chunk]] = state
+        return output
+
+    def convolve(self, pack, values):
+        def earlier(history):
+            stored = self.tails.ravel()[np.maximum(NOTHING - 1 - history, 0)]
+            return np.select([history >= 0, history < NOTHING], [values[np.maximum(history, 0)], stored])
+
+        kept = pack.tail_slots != NOTHING
+        self.tails[pack.tail_slots[kept]] = earlier(pack.tail_history)[kept]
+        return earlier(pack.history) @ TAPS
+
+
+def engine(config, *, exact=False, cache_bytes=0, row_tokens=4096):
+    buckets = Buckets.for_platform("cpu", row_tokens=row_tokens, exact=exact)
+    decoders = {None: SimpleNamespace(config=replace(config, width=3))}
+    with patch.object(engine_module, "Device", AddingDevice):
+        return engine_module.Engine(decoders, {}, FLOAT32, buckets, cache_bytes=cache_bytes)
+
+
+def assert_each_row_saw_itself(job, config):
+    for task in job.tasks:
+        row, delta = task.row, bool(config.delta)
+        values = marks(row.tokens, rotary_turn(config, np.arange(len(row.tokens))[:, None].repeat(3, axis=1)))
+        totals, padded = np.cumsum(values), np.r_[0, 0, 0, values]
+        for at, sums in zip(row.reads, task.reads.hidden, strict=True):
+            sees_up_to = next((end - 1 for end in row.spans if end > at), at)
+            expected = np.array([totals[sees_up_to], totals[at] * delta, padded[at : at + 3] @ TAPS * delta])
+            assert sums.tolist() == (expected % PRIME).tolist()
