@@ -6,15 +6,19 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 
+import httpx
 import pytest
 
 from omnijax.errors import RequestError
 from omnijax.runner import Runner
 from omnijax.settings import Settings
+from serving.bench.timing import answer_difference
 from tests.protocol.mutations import mutated_json
 from tests.protocol.pictures import data_url, picture_file
-from tests.serving.hosting import QUESTIONS, ROUTE, body, served
+from tests.serving.hosting import QUESTIONS, ROUTE, body, connect, served, wait_until
 from tests.tiny import WRITERS
 
 IMAGE = data_url(picture_file("PNG", "red"))
@@ -73,6 +77,31 @@ def test_every_family_takes_or_names_damage(tmp_path, family):
             outcomes["refused"] += 1
 
     assert min(outcomes["taken"], outcomes["refused"]) > 10
+
+
+@pytest.mark.slow
+def test_sigterm_under_load_leaves_every_accepted_request_its_own_answer(tmp_path):
+    model, answered = WRITERS["chat"](tmp_path / "model"), []
+
+    def keep_asking(number):
+        with connect(server.url) as client, suppress(httpx.ConnectError):  # refused, so never accepted
+            for turn in count():
+                request = body(f"Client {number}, turn {turn}. " * (1 + number))
+                answered.append((request, client.post(ROUTE, json=request).raise_for_status().json()))
+
+    with served(tmp_path, "--model", model, "--dtype=float32") as server, ThreadPoolExecutor(16) as pool:
+        clients = [pool.submit(keep_asking, number) for number in range(16)]
+        wait_until(lambda: len(answered) > 16, 120)
+        server.process.terminate()
+        for client in clients:
+            client.result(120)
+
+        assert server.process.wait(30) == 0
+    assert server.log("draining")[0]["requests"] > 0
+    assert len(server.log("request")) == len(answered)
+    alone = Runner.open(Settings(model, dtype="float32"))
+    for request, response in answered[-16:]:
+        assert answer_difference(response, alone.decide(request)) < 1e-5
 
 
 @pytest.fixture(scope="module")
