@@ -1,5 +1,6 @@
 """The chunked gated delta rule in plain XLA: one chunk after another, all heads at once."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -45,12 +46,12 @@ def delta_rule(
     def load(states: States, slot: Array) -> State:
         return jnp.where(slot == NO_SLOT, 0, lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False))
 
-    def advance(chunk: Array, state: State, output: Array) -> tuple[State, Array]:
+    def advance(chunk: Array, state: State, output: Array) -> tuple[Callable[[State], State], Array]:
         start = table.chunk_start[chunk]
         real = jnp.arange(size) < table.chunk_length[chunk]
-        result, state = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)))
+        result, carry_over = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)))
         result = jnp.where(real[:, None, None], result, lax.dynamic_slice_in_dim(output, start, size))
-        return state, lax.dynamic_update_slice_in_dim(output, result, start, 0)
+        return carry_over, lax.dynamic_update_slice_in_dim(output, result, start, 0)
 
     if static_bounds:
         begins = jnp.searchsorted(table.segment_chunks, jnp.arange(len(table.chunk_start)), side="right") - 1
@@ -62,7 +63,8 @@ def delta_rule(
             state = jnp.where(
                 table.segment_chunks[segment] == chunk, load(states, table.segment_source[segment]), state
             )
-            state, output = advance(chunk, state, output)
+            carry_over, output = advance(chunk, state, output)
+            state = carry_over(state)
             states = states.at[jnp.where(target == NO_SLOT, len(states), target)].set(state, mode="drop")
             return (state, output, states), None
 
@@ -70,14 +72,14 @@ def delta_rule(
         _, output, states = lax.scan(fixed_step, carry, jnp.arange(len(table.chunk_start)))[0]
         return output[:count], states
 
-    def step(chunk: Array, carry: tuple[State, Array, States]) -> tuple[State, Array, States]:
+    def step(end: Array, chunk: Array, carry: tuple[State, Array, States]) -> tuple[State, Array, States]:
         state, output, states = carry
-        state, output = advance(chunk, state, output)
+        carry_over, output = advance(chunk, state, output)
         target = table.chunk_target[chunk]
-        # A loop of one step or none: unlike a conditional, it never copies the pool.
-        saves = (target != NO_SLOT).astype(jnp.int32)
-        states = lax.fori_loop(
-            0, saves, lambda _, pool: lax.dynamic_update_index_in_dim(pool, state, target, 0), states
+        # Nothing reads the state after a leaf, and each option of a question is one.
+        state = _only_if((chunk + 1 < end) | (target != NO_SLOT), carry_over, state)
+        states = _only_if(
+            target != NO_SLOT, lambda pool: lax.dynamic_update_index_in_dim(pool, state, target, 0), states
         )
         return state, output, states
 
@@ -85,14 +87,23 @@ def delta_rule(
         output, states = carry
         state = load(states, table.segment_source[segment])
         first, end = table.segment_chunks[segment], table.segment_chunks[segment + 1]
-        return lax.fori_loop(first, end, step, (state, output, states))[1:]
+        return lax.fori_loop(first, end, partial(step, end), (state, output, states))[1:]
 
     output, states = lax.fori_loop(0, table.level_segments[-1], run_segment, (output, states))
     return output[:count], states
 
 
-def _chunk(state: State, tokens: _Tokens) -> tuple[Float[Array, "chunk value_heads value_size"], State]:
-    """One chunk, with `D[i, j]` the decay from token `j` to token `i` and `G` the decay from the chunk's start:
+def _only_if(wanted: Array, change: Callable[[Array], Array], array: Array) -> Array:
+    """A loop of one step or none: unlike a conditional, it never copies the array."""
+    return lax.fori_loop(0, wanted.astype(jnp.int32), lambda _, array: change(array), array)
+
+
+def _chunk(
+    state: State, tokens: _Tokens
+) -> tuple[Float[Array, "chunk value_heads value_size"], Callable[[State], State]]:
+    """A chunk's output, and the step from the state before it to the state after it.
+
+    With `D[i, j]` the decay from token `j` to token `i` and `G` the decay from the chunk's start:
 
     `A = tril(β k kᵀ ∘ D, -1)`, `U = (I + A)⁻¹ β (v - G k S)`, `o = G q S + tril(q kᵀ ∘ D) U`,
     `S ← G[-1] S + (D[-1] k)ᵀ U`.
@@ -116,7 +127,13 @@ def _chunk(state: State, tokens: _Tokens) -> tuple[Float[Array, "chunk value_hea
     update = _product("hij,hjv->hiv", inverse, beta[..., None] * (value - recalled(key)))
     output = recalled(query) + _product("hij,hjv->hiv", overlap(query), update)
     faded = jnp.repeat(key, group, axis=0) * decay[:, -1, :, None]
-    return output.swapaxes(0, 1), from_start[:, -1:] * state + _product("hid,hiv->hdv", faded, update)
+
+    def carry_over(state: State) -> State:
+        # Tied to the state, or the compiler would move the product out of the loop that is there to skip it.
+        state, columns = lax.optimization_barrier((state, faded.swapaxes(1, 2)))
+        return from_start[:, -1:] * state + _product("hdi,hiv->hdv", columns, update)
+
+    return output.swapaxes(0, 1), carry_over
 
 
 def _unit_lower_inverse(lower: Float[Array, "heads chunk chunk"]) -> Float[Array, "heads chunk chunk"]:
