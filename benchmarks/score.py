@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 import numpy as np
 from cyclopts import App
@@ -29,6 +30,8 @@ from serving.commands.flags import DEFAULT_FLAGS, ModelFlags
 
 # jax is imported late: a child's peak memory is never reported as less than its parent's.
 if TYPE_CHECKING:
+    from omnijax.engine.engine import Engine
+    from omnijax.engine.jobs import Job
     from omnijax.engine.rows import Row
     from omnijax.runner import Runner
 
@@ -48,9 +51,11 @@ app = App(help=__doc__, help_format="plaintext")
 def speed(requests: Path, /, *, lines: int = 200, flags: ModelFlags = DEFAULT_FLAGS) -> None:
     """Time scoring against as many tokens as the lines have distinct ones, run as plain rows that share nothing.
 
-    Half of the plain rows run before the scoring and half after it. Loading, compiling and identifying the model
-    are not timed; reading, tokenising and writing are.
+    The two take turns pack by pack, so that a machine whose speed drifts treats them alike. Loading, compiling and
+    identifying the model are not timed; reading, tokenising and writing are.
     """
+    from serving.bench.contenders import beside
+
     bodies = _first_requests(requests, lines)
     scorer = LocalScorer(flags.settings())
     scorer.identity = cache(scorer.identity)
@@ -59,19 +64,25 @@ def speed(requests: Path, /, *, lines: int = 200, flags: ModelFlags = DEFAULT_FL
     scorer.identity()
     tokens = _distinct_tokens(runner, bodies)
     plain = _plain_rows(runner, tokens, len(bodies))
-    _time_rows(runner, plain[:1])
+    other = beside(runner).engine
+    sum(_pack_seconds(other, plain[:1]))
     list(runner.stream(bodies[:2]))
     compilations = runner.counters()["compilations"]
 
-    plain_seconds = _time_rows(runner, plain[::2])
+    plain_packs, score_pack, turns = _pack_seconds(other, plain), runner.engine.step, []
+
+    def take_turns() -> list["Job"]:
+        turns.append(next(plain_packs, 0))
+        return score_pack()
+
     runner.engine.forget()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, patch.object(runner.engine, "step", take_turns):
         source = RequestFile(_write(Path(folder, "in.jsonl"), bodies), flags.limits)
         before, started = runner.counters(), time.perf_counter()
         tally = score_file(source, Path(folder, "out.jsonl"), scorer)
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started - sum(turns)
         counts = {name: count - before[name] for name, count in runner.counters().items()}
-    plain_seconds += _time_rows(runner, plain[1::2])
+    plain_seconds = sum(turns) + sum(plain_packs)
 
     assert not tally.failed, tally.first_error
     print(f"{runner.name}, {len(bodies):,} lines, {tokens:,} distinct tokens")
@@ -144,17 +155,17 @@ def _plain_rows(runner: "Runner", tokens: int, count: int) -> list["Row"]:
     return [Row(part, reads=(len(part) - 1,), adapter=adapter) for part in np.array_split(ids, count)]
 
 
-def _time_rows(runner: "Runner", rows: Sequence["Row"]) -> float:
-    """They are fed as `Runner.stream` feeds requests, so that their packs are full too."""
-    engine, waiting = runner.engine, list(rows)
+def _pack_seconds(engine: "Engine", rows: Sequence["Row"]) -> Iterator[float]:
+    """The rows are fed as `Runner.stream` feeds requests, so that their packs are full too."""
+    waiting = list(rows)
     engine.forget()
-    started = time.perf_counter()
     while waiting or engine.busy:
+        started = time.perf_counter()
         while waiting and engine.waiting_tokens < 2 * engine.buckets.budget:
             engine.add(engine.job([waiting.pop()]))
         engine.step()
         engine.trim()
-    return time.perf_counter() - started
+        yield time.perf_counter() - started
 
 
 def _peak_megabytes(command: Sequence[str | Path]) -> float:

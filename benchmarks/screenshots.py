@@ -87,7 +87,7 @@ def measure(runner: Runner, family: str, cases: list[str], log: Log, *, rounds: 
 
 
 def main(arguments: list[str] | None = None) -> None:
-    flags = parser(__doc__, CASES, rounds=2)
+    flags = parser(__doc__, CASES, rounds=3)
     flags.add_argument("--shape", choices=list(RANDOM_SHAPES), default="0.8b")
     flags.add_argument("--whole", action="store_true", help="time --no-reuse on all rows, not on a sample")
     chosen = flags.parse_args(arguments)
