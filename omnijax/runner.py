@@ -53,7 +53,9 @@ class Runner:
         self.calibrations = (*loaded.calibrations, *filter(None, [self.calibration]))
         self._family = loaded.family
         row_tokens = min(self._family.row_tokens, self.limits.row_tokens)
-        buckets = Buckets.for_platform(hardware.platform, row_tokens=row_tokens, exact=settings.exact)
+        buckets = Buckets.for_platform(
+            hardware.platform, row_tokens=row_tokens, exact=settings.exact, kernels=self.numerics.kernels
+        )
         self.engine = Engine(
             loaded.decoders,
             loaded.towers,

@@ -74,6 +74,11 @@ class ChunkTable:
     level_segments: Int[Table, " levels_and_one"]
     """Level `d` has the segments `level_segments[d] <= s < level_segments[d + 1]`. The last entry counts them all."""
     chunk_size: int = field(metadata={"static": True})
+    subtree_end: Int[Table, " tokens"] | None = None
+    """With it, a segment of one chunk that saves nothing may hold several whole subtrees, laid out depth first.
+
+    Token `i` then continues an earlier token `j` of its chunk only if `i < subtree_end[j]`. Only XLA takes it.
+    """
 
 
 def segment_levels(segments: Sequence[Segment]) -> list[int]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from pallas_kernels import Kernels
 from pallas_kernels.tables import PAGE_SIZE
 
 KEEPS_PER_PACK = 16
@@ -19,14 +20,17 @@ class Buckets:
     chunk_size: int
     row_tokens: int
     exact: bool
+    forked_chunks: bool
+    """Whether short branches share a chunk. It pays where chunks run one after another, in XLA on a CPU."""
 
     @classmethod
-    def for_platform(cls, platform: str, *, row_tokens: int, exact: bool) -> "Buckets":
+    def for_platform(cls, platform: str, *, row_tokens: int, exact: bool, kernels: Kernels = "auto") -> "Buckets":
         usual, pass_cost, chunk_size = (32, 64, 96, 128, 192, 256, 384, 512), 24, 16
         if platform != "cpu":
             usual, pass_cost, chunk_size = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096), 256, 64
         usual = tuple(size for size in usual if not exact or (size % PAGE_SIZE == 0 and size > PAGE_SIZE))
-        return cls(usual, pass_cost, chunk_size, row_tokens, exact)
+        forked_chunks = platform == "cpu" and kernels in ("auto", "xla") and not exact
+        return cls(usual, pass_cost, chunk_size, row_tokens, exact, forked_chunks)
 
     @property
     def budget(self) -> int:

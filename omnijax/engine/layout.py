@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -104,11 +104,32 @@ class Arrangement:
         parent = node.parent
         return parent in self.places and self.places[parent] + len(parent) == self.places[node]
 
+    def _is_twig(self, node: Node) -> bool:
+        """A subtree that fits one chunk, keeps nothing, and starts from a state that is in a slot anyway."""
+        place, end = self.places[node], self.subtree_ends[node]
+        return (
+            self.buckets.forked_chunks
+            and end - place <= self.buckets.chunk_size
+            and (node.parent not in self.places or len(self.children[node.parent]) > 1)
+            and not any(place <= self.places[kept] < end for kept in self.reservation.kept)
+        )
+
     def _segments(self) -> list[Segment]:
         slots = {source: SCRATCH_SLOTS + source.prefix.slot for source in self.sources if source.prefix}
         segments: list[Segment] = []
+        twigs_end = 0
         for node, place in self.places.items():
             assert node.parent
+            if place < twigs_end:
+                continue
+            if self._is_twig(node):
+                first, end, source = place, self.subtree_ends[node], slots.get(node.parent, NO_SLOT)
+                after_twig = place == twigs_end > 0 and segments[-1].source == source
+                if after_twig and end - segments[-1].start <= self.buckets.chunk_size:
+                    first = segments.pop().start
+                segments.append(Segment(first, end - first, source))
+                twigs_end = end
+                continue
             start = Segment(place, 0, slots.get(node.parent, NO_SLOT))
             segment = segments.pop() if self._follows_parent(node) else start
             segment = segment._replace(length=segment.length + len(node))
@@ -145,6 +166,7 @@ def lay_out(arrangement: Arrangement, bucket: int) -> Layout:
             wanted.update(place + at - node.start for at in reader.missing if node.start <= at < node.end)
     reads[: len(wanted)] = sorted(wanted)
     history, tail_slots, tail_history = _histories(arrangement, bucket)
+    chunks = chunk_table(arrangement.segments, chunk_size=buckets.chunk_size, capacity=buckets.chunk_capacity(bucket))
     pack = Pack(
         tokens=tokens,
         features=_no_features(bucket, config.width),
@@ -152,9 +174,7 @@ def lay_out(arrangement: Arrangement, bucket: int) -> Layout:
         ranges=KeyRanges(first, last),
         pages=_page_table(arrangement),
         page_places=page_places,
-        chunks=chunk_table(
-            arrangement.segments, chunk_size=buckets.chunk_size, capacity=buckets.chunk_capacity(bucket)
-        ),
+        chunks=replace(chunks, subtree_end=last) if buckets.forked_chunks else chunks,
         history=history,
         tail_slots=tail_slots,
         tail_history=tail_history,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.tables import NO_SLOT, ChunkTable
 
@@ -49,7 +49,13 @@ def delta_rule(
     def advance(chunk: Array, state: State, output: Array) -> tuple[Callable[[State], State], Array]:
         start = table.chunk_start[chunk]
         real = jnp.arange(size) < table.chunk_length[chunk]
-        result, carry_over = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)))
+        continues = jnp.tri(size, dtype=bool)
+        if table.subtree_end is not None:
+            # Padding continues every token, since the last line's decays lead to the next state.
+            continues &= ((start + jnp.arange(size))[:, None] < _window(table.subtree_end, start, real)) | ~real[
+                :, None
+            ]
+        result, carry_over = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)), continues)
         result = jnp.where(real[:, None, None], result, lax.dynamic_slice_in_dim(output, start, size))
         return carry_over, lax.dynamic_update_slice_in_dim(output, result, start, 0)
 
@@ -99,11 +105,11 @@ def _only_if(wanted: Array, change: Callable[[Array], Array], array: Array) -> A
 
 
 def _chunk(
-    state: State, tokens: _Tokens
+    state: State, tokens: _Tokens, continues: Bool[Array, "chunk chunk"]
 ) -> tuple[Float[Array, "chunk value_heads value_size"], Callable[[State], State]]:
     """A chunk's output, and the step from the state before it to the state after it.
 
-    With `D[i, j]` the decay from token `j` to token `i` and `G` the decay from the chunk's start:
+    With `D[i, j]` the decay from token `j` to a token `i` that continues it, and `G` the decay from the chunk's start:
 
     `A = tril(β k kᵀ ∘ D, -1)`, `U = (I + A)⁻¹ β (v - G k S)`, `o = G q S + tril(q kᵀ ∘ D) U`,
     `S ← G[-1] S + (D[-1] k)ᵀ U`.
@@ -113,9 +119,9 @@ def _chunk(
     query, key, value, log_decay, beta = (x.swapaxes(0, 1).astype(jnp.float32) for x in tokens)
     row, column = jnp.arange(size)[:, None], jnp.arange(size)
     # Summed from each column's own start: a difference of running sums loses small decays beside large ones.
-    between = _product("im,hmj->hij", (row >= column) * 1.0, jnp.where(row > column, log_decay[..., None], 0))
-    decay = jnp.where(row >= column, jnp.exp(between), 0)
-    from_start = jnp.exp(between[..., :1] + log_decay[:, :1, None])
+    between = _product("im,hmj->hij", continues * 1.0, jnp.where(row > column, log_decay[..., None], 0))
+    decay = jnp.where(continues, jnp.exp(between), 0)
+    from_start = jnp.exp(between[..., :1] + jnp.where(continues[:, :1], log_decay[:, :1, None], 0))
 
     def overlap(lines: Array) -> Array:
         return jnp.repeat(_product("hid,hjd->hij", lines, key), group, axis=0) * decay

@@ -61,7 +61,10 @@ class AddingDevice:
             state = self.states[source] if source >= 0 else 0
             for chunk in range(*table.segment_chunks[segment : segment + 2]):
                 here = table.chunk_start[chunk] + np.arange(table.chunk_length[chunk])
-                output[here] = state + np.cumsum(values[here])
+                continues = np.tri(len(here), dtype=bool)
+                if table.subtree_end is not None:
+                    continues &= here[:, None] < table.subtree_end[here]
+                output[here] = state + continues @ values[here]
                 state = output[here[-1]]
                 if table.chunk_target[chunk] >= 0:
                     self.states[table.chunk_target[chunk]] = state
@@ -77,8 +80,8 @@ class AddingDevice:
         return earlier(pack.history) @ TAPS
 
 
-def engine(config, *, exact=False, cache_bytes=0, row_tokens=4096):
-    buckets = Buckets.for_platform("cpu", row_tokens=row_tokens, exact=exact)
+def engine(config, *, exact=False, cache_bytes=0, row_tokens=4096, kernels="auto"):
+    buckets = Buckets.for_platform("cpu", row_tokens=row_tokens, exact=exact, kernels=kernels)
     decoders = {None: SimpleNamespace(config=replace(config, width=3))}
     with patch.object(engine_module, "Device", AddingDevice):
         return engine_module.Engine(decoders, {}, FLOAT32, buckets, cache_bytes=cache_bytes)

@@ -81,8 +81,11 @@ def adapted(base, seed):
 
 def engine(config=HYBRID, *, exact=False, reuse=True, cache_bytes=0, usual=None, decoders=None, dtype="float32"):
     """With two small buckets, so that modest trees span packs, and one store size, so that programs are shared."""
-    buckets = Buckets(
-        usual or ((128, 192) if exact else (64, 128)), pass_cost=24, chunk_size=32, row_tokens=1024, exact=exact
+    buckets = replace(
+        Buckets.for_platform(jax.default_backend(), row_tokens=1024, exact=exact),
+        usual=usual or ((128, 192) if exact else (64, 128)),
+        pass_cost=24,
+        chunk_size=32,
     )
     decoders = decoders or {None: decoder(config)}
     towers = dict.fromkeys(decoders, tower())

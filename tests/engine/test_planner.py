@@ -16,7 +16,8 @@ def ask(state, question):
 @pytest.mark.parametrize("seed", range(40))
 def test_under_random_traffic_every_row_sees_exactly_itself_and_nothing_leaks(seed):
     rng, config, spans = np.random.default_rng(seed), (HYBRID, LLAMA)[seed % 2], seed % 5 == 0
-    running = engine(config, exact=seed % 4 > 1, cache_bytes=rng.choice([0, 2**19, 2**22]), row_tokens=2048)
+    cache_bytes, kernels = rng.choice([0, 2**19, 2**22]), "pallas" if seed % 3 == 0 else "xla"
+    running = engine(config, exact=seed % 4 > 1, cache_bytes=cache_bytes, row_tokens=2048, kernels=kernels)
     running.device.failure_rate = rng.choice([0, 0.03])
     states = [np.r_[text(20, 0), rng.integers(3, size=rng.choice([1, 40, 64, 300, 1300]))] for _ in range(14)]
 
@@ -94,6 +95,33 @@ def test_options_of_two_tokens_fill_their_packs():
     run(running, [row(text(100, 0), text(20, question), text(2, seed)) for question in range(4) for seed in range(255)])
 
     assert running.counts["padding_tokens"] < 0.05 * running.counts["computed_tokens"]
+
+
+@pytest.mark.parametrize(("kernels", "expected"), [("xla", 2 + 4), ("pallas", 2 + 16 * 3)])
+def test_on_xla_short_branches_share_chunks(kernels, expected, monkeypatch):
+    running, chunks = engine(HYBRID, kernels=kernels), []
+    run_pack = running.device.run
+
+    def count(adapter, pack):
+        chunks.append(np.count_nonzero(pack.chunks.chunk_length))
+        return run_pack(adapter, pack)
+
+    monkeypatch.setattr(running.device, "run", count)
+    rows = [row(text(32, 0), text(2, word), text(1, last)) for word in range(1, 17) for last in (20, 21)]
+
+    assert_each_row_saw_itself(run(running, rows), HYBRID)
+    assert chunks == [expected]
+
+
+@pytest.mark.parametrize("kernels", ["xla", "pallas"])
+@pytest.mark.parametrize(("options", "depth"), [(255, 1), (2, 9)], ids=["too-many-chunks", "too-many-levels"])
+def test_a_tree_that_outgrows_a_packs_tables_still_runs_once(options, depth, kernels):
+    rows = [row(text(20, 0), np.array(path) + 1) for path in np.ndindex(*[options] * depth)]
+
+    job = run(engine(HYBRID, cache_bytes=ROOMY, kernels=kernels), rows)
+
+    assert job.computed_tokens == job.distinct_tokens
+    assert_each_row_saw_itself(job, HYBRID)
 
 
 def test_an_interrupt_while_a_job_is_added_does_not_break_the_next(monkeypatch):

@@ -80,14 +80,14 @@ def test_changing_one_branch_changes_no_bit_of_its_siblings():
     assert abs(before[1].hidden - after[1].hidden).max() > 0.1
 
 
-def test_255_one_token_options_outgrow_the_chunk_table_and_still_run_once():
+def test_255_one_token_options_run_once():
     job = run(engine(), [row(text(20, 0), text(1, seed)) for seed in range(1, 256)])
 
     assert job.computed_tokens == 20 + 255
     assert_right(job)
 
 
-def test_a_tree_deeper_than_the_levels_of_a_pack_is_cut():
+def test_a_tree_that_forks_at_every_token_runs_once():
     rows = [row(np.array([1 + (leaf >> bit & 1) for bit in range(7)])) for leaf in range(128)]
 
     job = run(engine(), rows)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import jax
@@ -5,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import chunk_table, gated_delta_rule
+from pallas_kernels import Segment, chunk_table, gated_delta_rule
 from pallas_kernels.tables import MAX_LEVELS
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.forests import Forest, Node, many_forests, random_forest
@@ -129,6 +130,19 @@ def test_hundreds_of_options_branch_off_one_question(kernels, options):
     forest = Forest([Node(100), Node(20, 0), *[Node(3, 1)] * options], 120 + 3 * options)
 
     Case(forest, ((1, 2), (16, 32), 16, "float32"), capacity=forest.tokens).check(kernels)
+
+
+def test_on_xla_whole_subtrees_may_share_a_chunk():
+    twigs = [Node(1, 0), Node(2, 1), Node(3, 1), Node(1, 3), Node(2, 3), Node(4, 0), Node(1, 0)]
+    forest = Forest([Node(21), *twigs], TOKENS)
+    case = Case(forest)
+    case.targets = {20: case.targets[20]}
+    segments = [Segment(0, 21, case.sources[0], ((21, case.targets[20]),)), Segment(21, 14, case.targets[20])]
+    case.table = replace(chunk_table(segments, chunk_size=16), subtree_end=forest.ranges().last)
+
+    case.check("xla")
+    with pytest.raises(ValueError, match="without forks"):
+        case.check("interpret")
 
 
 @pytest.mark.parametrize(
