@@ -20,7 +20,8 @@ SHORT_STEPS = 128, 4
 LONG_STEPS = 256, 8
 LONG_FROM = 1024
 STORED_QUERIES = 64
-MANY_PAGES, FEW_PAGES = 8, 2
+MANY_PAGES, FEW_PAGES = 4, 1
+GATHERED_KEYS = 256
 FLOOR = -1e30  # finite, so that a query which has seen no key yet subtracts no infinity
 
 _product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
@@ -72,12 +73,15 @@ def attention(
     lines = _in_blocks(query, block).reshape(-1, kv_heads, group, size).swapaxes(0, 1).reshape(kv_heads, -1, size)
     zeros = jnp.zeros(lines.shape[:2], jnp.float32)
     begun = _Softmax(zeros + FLOOR, zeros, jnp.zeros(lines.shape, jnp.float32))
-    origins = [_own_blocks(key, value, ranges)]
+    origins = []
     if pages is not None and len(pages.table.page):
         if exact or static_bounds:
-            origins.insert(0, _stored_blocks(pages))
+            origins.append(_stored_blocks(pages))
         else:
+            if tokens >= GATHERED_KEYS:
+                key, value, ranges, pages = _gather_short_pages(key, value, ranges, pages)
             begun = _over_stored(lines, begun, _stored_blocks(pages), group)
+    origins.append(_own_blocks(key, value, ranges))
 
     def attend(start: Array) -> Array:
         queries, softmax = _window((lines, begun), start * group, block * group)
@@ -104,6 +108,22 @@ def _steps(
         return _absorb(softmax, queries, at, _load(blocks, chosen, index * per_step + jnp.arange(per_step) < count))
 
     return step, -(-count // per_step)
+
+
+def _gather_short_pages(
+    key: Array, value: Array, ranges: KeyRanges, pages: Pages
+) -> tuple[Array, Array, KeyRanges, Pages]:
+    """Move the keys of part-filled pages in among the pack's own, since a step costs as much for one key as for 64."""
+    page, length, first, last = map(jnp.asarray, pages.table)
+    short = jnp.where((length < PAGE_SIZE) & (first < last), length, 0)
+    ends, line = jnp.cumsum(short), jnp.arange(GATHERED_KEYS)
+    moved = (short > 0) & (ends <= GATHERED_KEYS)
+    entry = jnp.minimum(jnp.sum(ends <= line[:, None], axis=1), len(page) - 1)
+    real = moved[entry] & (line < ends[entry])
+    place = page[entry], jnp.where(real, line - (ends - short)[entry], 0)
+    gathered = pages.keys[place], pages.values[place], first[entry], jnp.where(real, last[entry], 0)
+    key, value, *bounds = (jnp.concatenate(pair) for pair in zip(gathered, (key, value, *ranges), strict=True))
+    return key, value, KeyRanges(*bounds), pages._replace(table=pages.table._replace(last=jnp.where(moved, 0, last)))
 
 
 def _over_stored(lines: Lines, softmax: _Softmax, blocks: _Blocks, group: int) -> _Softmax:

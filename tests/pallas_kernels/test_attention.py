@@ -54,14 +54,19 @@ def with_prefixes(lengths, heads=(4, 2), size=16, dtype="float32"):
     query, key, value = operands(forest, heads, size, dtype)
     one, two = (operands(Forest([Node(n)], n), heads, size, dtype, seed)[1:] for seed, n in enumerate(lengths, 1))
     prefixes = [(*one, 0, 73), (*one, 78, 188), (*two, 78, 188)]
-    at = np.arange(TOKENS)[:, None]
+    return (query, key, value, forest.ranges(), stored(prefixes, key)), after_prefixes(
+        prefixes, forest, query, key, value
+    )
+
+
+def after_prefixes(prefixes, forest, query, key, value):
+    at = np.arange(forest.tokens)[:, None]
     sees = np.hstack(
         [*(((first <= at) & (at < last)).repeat(len(k), 1) for k, _, first, last in prefixes), forest.sees()]
     )
     every_key = np.concatenate([*(prefix[0] for prefix in prefixes), key])
     every_value = np.concatenate([*(prefix[1] for prefix in prefixes), value])
-    expected = oracle.attention(query, every_key, every_value, sees)
-    return (query, key, value, forest.ranges(), stored(prefixes, key)), expected
+    return oracle.attention(query, every_key, every_value, sees)
 
 
 def assert_close(actual, expected, dtype="float32"):
@@ -146,6 +151,21 @@ def test_exact_mode_gives_the_same_bits_in_a_row_a_tree_and_off_a_prefix(kernels
     np.testing.assert_array_equal(
         run(alone, tail - 64, tail, [(inputs[1][:128], inputs[2][:128], 64, 134)]), plain[tail]
     )
+
+
+@pytest.mark.parametrize("lengths", [(1, 24, 63, 65, 64, 3), (63, 127, 63, 63, 4, 1), (63, 63, 63, 63, 5, 300)])
+def test_a_large_pack_reads_many_part_filled_pages(kernels, lengths):
+    """XLA moves 256 of their keys in among the pack's own: here there are fewer, one more, and more."""
+    forest = Forest([Node(45)] * len(lengths), 280)
+    query, key, value = operands(forest)
+    prefixes = [
+        (*operands(Forest([Node(length)], length), seed=span.stop)[1:], span.start, span.stop)
+        for length, span in zip(lengths, forest.spans, strict=True)
+    ]
+
+    actual = attend(query, key, value, forest.ranges(), stored(prefixes, key, pool=12, listed=12), kernels=kernels)
+
+    assert_close(actual, after_prefixes(prefixes, forest, query, key, value))
 
 
 def test_gradients_match_the_oracle_and_ignore_nan_padding(kernels):
