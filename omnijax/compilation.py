@@ -1,12 +1,16 @@
-"""Compiled programs: kept on disk from one run to the next, and counted."""
+"""Compiled programs: kept on disk from one run to the next, counted, and dropped before they grow too many."""
 
+import gc
 import os
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 import jax
 
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+MAPPINGS, MAPPING_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+MAPPING_SHARE = 0.85
 
 
 def use_compilation_cache() -> None:
@@ -37,3 +41,20 @@ class CompilationCounter:
 @cache
 def compilations() -> CompilationCounter:
     return CompilationCounter()
+
+
+def make_room_for_programs() -> None:
+    """A CPU program takes hundreds of memory mappings, and XLA aborts the process when Linux grants no more.
+
+    Near that limit, all programs are dropped. Those still in use come back from the cache on disk.
+    """
+    _check_mappings(compilations().count)
+
+
+@lru_cache(maxsize=1)
+def _check_mappings(programs: int) -> None:
+    """Cached, so that it reads the mappings only after a compilation."""
+    with suppress(OSError):  # not Linux
+        if MAPPINGS.read_bytes().count(b"\n") > MAPPING_SHARE * int(MAPPING_LIMIT.read_text()):
+            jax.clear_caches()
+            gc.collect()

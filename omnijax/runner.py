@@ -12,7 +12,7 @@ from PIL import Image
 
 from omnijax.answers import Response, build_response
 from omnijax.calibration import Calibration
-from omnijax.compilation import compilations, use_compilation_cache
+from omnijax.compilation import compilations, make_room_for_programs, use_compilation_cache
 from omnijax.decision import Decision, softmax_outcomes
 from omnijax.engine.buckets import Buckets
 from omnijax.engine.device import NOT_FINITE
@@ -101,6 +101,7 @@ class Runner:
 
     def step(self) -> list[Decision]:
         """Run one pack, and return the decisions that ended."""
+        make_room_for_programs()
         decisions = [self._running.pop(job) for job in self.engine.step()]
         for decision in decisions:
             try:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from omnijax.compilation import make_room_for_programs
 from omnijax.engine.programs import Flat
 from omnijax.engine.rows import Reads
 from omnijax.engine.tiles import in_tiles
@@ -92,6 +93,7 @@ class Objective:
                 groups.append([])
             groups[-1].append(example)
         for group in groups:
+            make_room_for_programs()
             packs = self._packer.packs([row for example in group for row in example.round.rows], share=self._share)
             self.computed_tokens += sum(packed.tokens for packed in packs)
             yield group, packs
