@@ -87,7 +87,7 @@ def test_the_research_page_trains_saves_and_answers(run, tmp_path):
 def test_the_performance_page_s_benchmarks_run(run, tmp_path):
     (commands,) = blocks("docs/performance.md", "sh")
     # Smaller, and with no verdict on the times, which a test cannot trust.
-    commands = commands.replace("omnijax bench", "omnijax bench --lengths 8 --questions 2 --tolerance 1000")
+    commands = commands.replace("omnijax bench", "omnijax bench --lengths 8 --questions 2 --tolerance 100")
 
     run("sh", "-ec", commands.replace("4b", "tiny").replace("--clients 16", "--clients 2"))
 
