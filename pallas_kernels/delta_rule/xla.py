@@ -51,10 +51,9 @@ def delta_rule(
         real = jnp.arange(size) < table.chunk_length[chunk]
         continues = jnp.tri(size, dtype=bool)
         if table.subtree_end is not None:
+            in_subtree = start + jnp.arange(size)[:, None] < _window(table.subtree_end, start, real)
             # Padding continues every token, since the last line's decays lead to the next state.
-            continues &= ((start + jnp.arange(size))[:, None] < _window(table.subtree_end, start, real)) | ~real[
-                :, None
-            ]
+            continues &= in_subtree | ~real[:, None]
         result, carry_over = _chunk(state, _Tokens(*(_window(x, start, real) for x in tokens)), continues)
         result = jnp.where(real[:, None, None], result, lax.dynamic_slice_in_dim(output, start, size))
         return carry_over, lax.dynamic_update_slice_in_dim(output, result, start, 0)
