@@ -1,10 +1,9 @@
 """Blockwise attention in plain XLA: an online softmax over the key blocks that a query block can see.
 
-The heads of a group share their keys, so they go into one product as further lines: a token's lines follow each other.
+It serves exact mode, which needs one order of sums, and derivatives. All else goes to the faster `sweep`.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels.attention import sweep
+from pallas_kernels.attention.lines import Keys, Lines, into_lines, product, window
 from pallas_kernels.loops import repeat
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 
@@ -19,13 +20,7 @@ from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 SHORT_STEPS = 128, 4
 LONG_STEPS = 256, 8
 LONG_FROM = 1024
-STORED_QUERIES = 64
-MANY_PAGES, FEW_PAGES = 4, 1
-GATHERED_KEYS = 256
 FLOOR = -1e30  # finite, so that a query which has seen no key yet subtracts no infinity
-
-_product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
-Lines = Float[Array, "kv_heads lines size"]
 
 
 class _Blocks(NamedTuple):
@@ -36,15 +31,6 @@ class _Blocks(NamedTuple):
     place: Int[Array, " blocks"]
     first: Int[Array, "blocks 64"]
     last: Int[Array, "blocks 64"]
-
-
-class _Keys(NamedTuple):
-    """The keys of one step."""
-
-    keys: Lines
-    values: Lines
-    first: Int[Array, " keys"]
-    last: Int[Array, " keys"]
 
 
 class _Softmax(NamedTuple):
@@ -64,27 +50,22 @@ def attention(
     static_bounds: bool = False,
 ) -> Float[Array, "tokens heads size"]:
     """`static_bounds` gives loops that have a reverse derivative."""
-    (tokens, heads, size), kv_heads = query.shape, key.shape[1]
-    if tokens == 0:
+    if len(query) == 0:
         return query
+    pages = pages if pages is not None and len(pages.table.page) else None
+    if not (exact or static_bounds):
+        return sweep.attention(query, key, value, ranges, pages)
+    origins = [*([_stored_blocks(pages)] if pages else []), _own_blocks(key, value, ranges)]
+    (tokens, heads, size), kv_heads = query.shape, key.shape[1]
     block, blocks_per_step = (PAGE_SIZE, 1) if exact else LONG_STEPS if tokens >= LONG_FROM else SHORT_STEPS
     blocks = -(-tokens // block)
     block, group = block if exact else -(-tokens // blocks), heads // kv_heads
-    lines = _in_blocks(query, block).reshape(-1, kv_heads, group, size).swapaxes(0, 1).reshape(kv_heads, -1, size)
-    zeros = jnp.zeros(lines.shape[:2], jnp.float32)
-    begun = _Softmax(zeros + FLOOR, zeros, jnp.zeros(lines.shape, jnp.float32))
-    origins = []
-    if pages is not None and len(pages.table.page):
-        if exact or static_bounds:
-            origins.append(_stored_blocks(pages))
-        else:
-            if tokens >= GATHERED_KEYS:
-                key, value, ranges, pages = _gather_short_pages(key, value, ranges, pages)
-            begun = _over_stored(lines, begun, _stored_blocks(pages), group)
-    origins.append(_own_blocks(key, value, ranges))
+    lines = into_lines(_in_blocks(query, block).reshape(-1, heads, size), kv_heads)
 
     def attend(start: Array) -> Array:
-        queries, softmax = _window((lines, begun), start * group, block * group)
+        queries = window(lines, start * group, block * group)
+        zeros = jnp.zeros(queries.shape[:2], jnp.float32)
+        softmax = _Softmax(zeros + FLOOR, zeros, jnp.zeros(queries.shape, jnp.float32))
         for origin in origins:
             per_step = min(blocks_per_step, len(origin.place))
             step, steps = _steps(queries, start + jnp.arange(block), origin, per_step)
@@ -110,87 +91,21 @@ def _steps(
     return step, -(-count // per_step)
 
 
-def _gather_short_pages(
-    key: Array, value: Array, ranges: KeyRanges, pages: Pages
-) -> tuple[Array, Array, KeyRanges, Pages]:
-    """Move the keys of part-filled pages in among the pack's own, since a step costs as much for one key as for 64."""
-    page, length, first, last = map(jnp.asarray, pages.table)
-    short = jnp.where((length < PAGE_SIZE) & (first < last), length, 0)
-    ends, line = jnp.cumsum(short), jnp.arange(GATHERED_KEYS)
-    moved = (short > 0) & (ends <= GATHERED_KEYS)
-    entry = jnp.minimum(jnp.sum(ends <= line[:, None], axis=1), len(page) - 1)
-    real = moved[entry] & (line < ends[entry])
-    place = page[entry], jnp.where(real, line - (ends - short)[entry], 0)
-    gathered = pages.keys[place], pages.values[place], first[entry], jnp.where(real, last[entry], 0)
-    key, value, *bounds = (jnp.concatenate(pair) for pair in zip(gathered, (key, value, *ranges), strict=True))
-    return key, value, KeyRanges(*bounds), pages._replace(table=pages.table._replace(last=jnp.where(moved, 0, last)))
+def _load(blocks: _Blocks, chosen: Int[Array, " step"], listed: Bool[Array, " step"]) -> Keys:
+    key, value = (pool[blocks.place[chosen]].reshape(-1, *pool.shape[2:]) for pool in (blocks.keys, blocks.values))
+    last = jnp.where(listed[:, None], blocks.last[chosen], 0)
+    return Keys.of(key, value, blocks.first[chosen].reshape(-1), last.reshape(-1))
 
 
-def _over_stored(lines: Lines, softmax: _Softmax, blocks: _Blocks, group: int) -> _Softmax:
-    """Each page is loaded once, and meets only the queries that see it, however many prefixes share the pack."""
-    tokens, entries = lines.shape[1] // group, jnp.arange(len(blocks.place))
-    first, last = blocks.first[:, 0], jnp.minimum(blocks.last[:, 0], tokens)
-    # A run is the pages of one prefix: neighbours with the same range.
-    opens = (entries == 0) | (first != jnp.roll(first, 1)) | (last != jnp.roll(last, 1))
-    offset = entries - lax.cummax(jnp.where(opens, entries, 0))
-    run_end = lax.cummin(jnp.where(jnp.roll(opens, -1), entries + 1, len(entries)), reverse=True)
-    fills_large_step = run_end - (entries - offset % MANY_PAGES) > MANY_PAGES // 2
-
-    def in_steps(softmax: _Softmax, per_step: int, mine: Array) -> _Softmax:
-        leads = mine & (first < last) & (offset % per_step == 0)
-        (order,) = jnp.nonzero(leads, size=len(entries))
-
-        def step(index: Array, softmax: _Softmax) -> _Softmax:
-            entry = order[index]
-            chosen = entry + jnp.arange(per_step)
-            keys = _load(blocks, chosen, chosen < run_end[entry])
-            return _over_range(lines, softmax, keys, first[entry], last[entry], group)
-
-        return lax.fori_loop(0, leads.sum(), step, softmax)
-
-    return in_steps(in_steps(softmax, MANY_PAGES, fills_large_step), FEW_PAGES, ~fills_large_step)
-
-
-def _over_range(lines: Lines, softmax: _Softmax, keys: _Keys, first: Array, last: Array, group: int) -> _Softmax:
-    tokens = lines.shape[1] // group
-    width = min(STORED_QUERIES, tokens)
-
-    def meet(index: Array, softmax: _Softmax) -> _Softmax:
-        # The last window is moved back to fit, and leaves alone the queries that the one before it has served.
-        fresh = first + index * width
-        start = jnp.minimum(fresh, tokens - width)
-        queries, part = _window((lines, softmax), start * group, width * group)
-        part = _absorb(part, queries, start + jnp.arange(width), keys._replace(first=jnp.maximum(keys.first, fresh)))
-        return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start * group, 1), softmax, part)
-
-    return lax.fori_loop(0, -((first - last) // width), meet, softmax)
-
-
-def _load(blocks: _Blocks, chosen: Int[Array, " step"], listed: Bool[Array, " step"]) -> _Keys:
-    first = blocks.first[chosen].reshape(-1)
-    last = jnp.where(listed[:, None], blocks.last[chosen], 0).reshape(-1)
-
-    def lines(pool: Array) -> Array:
-        # Select, never multiply: padding and the unused end of a page may hold NaN.
-        loaded = pool[blocks.place[chosen]].reshape(-1, *pool.shape[2:])
-        return jnp.where((first < last)[:, None, None], loaded, 0).swapaxes(0, 1)
-
-    return _Keys(lines(blocks.keys), lines(blocks.values), first, last)
-
-
-def _absorb(softmax: _Softmax, queries: Lines, at: Int[Array, " block"], keys: _Keys) -> _Softmax:
+def _absorb(softmax: _Softmax, queries: Lines, at: Int[Array, " block"], keys: Keys) -> _Softmax:
     at = jnp.repeat(at, queries.shape[1] // len(at))[:, None]
-    scores = _product("hqd,hkd->hqk", queries, keys.keys) * queries.shape[2] ** -0.5
+    scores = product("hqd,hkd->hqk", queries, keys.keys) * queries.shape[2] ** -0.5
     scores = jnp.where((keys.first <= at) & (at < keys.last), scores, -jnp.inf)
     peak = lax.stop_gradient(jnp.maximum(softmax.peak, scores.max(-1)))
     weights = jnp.exp(scores - peak[..., None])
     fade = jnp.exp(softmax.peak - peak)
-    added = _product("hqk,hkd->hqd", weights.astype(queries.dtype), keys.values)
+    added = product("hqk,hkd->hqd", weights.astype(queries.dtype), keys.values)
     return _Softmax(peak, softmax.mass * fade + weights.sum(-1), softmax.total * fade[..., None] + added)
-
-
-def _window(arrays: tuple[Lines, _Softmax], start: Array, length: int) -> tuple[Lines, _Softmax]:
-    return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, length, 1), arrays)
 
 
 def _own_blocks(key: Array, value: Array, ranges: KeyRanges) -> _Blocks:

@@ -117,6 +117,22 @@ def test_information_flows_only_where_the_mask_lets_it(kernels, state, bidirecti
     assert changed_by(state - 1) == list(range(0 if bidirectional else state - 1, state + 60))
 
 
+@pytest.mark.parametrize("tokens", [100, 300])
+@pytest.mark.parametrize("offset", [-4000, -100, -29, -26, 60, 68, 90, 4000])
+def test_stored_keys_may_score_far_above_or_below_a_query_s_own(kernels, tokens, offset):
+    """Half the queries see nothing else, so that their own key is no guide at all."""
+    forest = Forest([Node(tokens)], tokens)
+    query, key, value = (np.round(part * 4) / 4 for part in operands(forest))
+    prefix = [np.round(part * 4) / 4 for part in operands(Forest([Node(300)], 300), seed=1)[1:]]
+    query[..., 0], key[..., 0], prefix[0][..., 0] = 4, 0, offset
+    ranges = KeyRanges(np.arange(tokens, dtype=np.int32), np.full(tokens, tokens // 2, np.int32))
+    sees = np.hstack([np.ones((tokens, 300), bool), forest.sees() & (np.arange(tokens) < tokens // 2)[:, None]])
+
+    actual = attend(query, key, value, ranges, stored([(*prefix, 0, tokens)], key), kernels=kernels)
+
+    assert_close(actual, oracle.attention(query, np.vstack([prefix[0], key]), np.vstack([prefix[1], value]), sees))
+
+
 def test_large_scores_do_not_overflow(kernels):
     forest = random_forest(1, TOKENS)
     query, key, value = operands(forest)
@@ -155,7 +171,7 @@ def test_exact_mode_gives_the_same_bits_in_a_row_a_tree_and_off_a_prefix(kernels
 
 @pytest.mark.parametrize("lengths", [(1, 24, 63, 65, 64, 3), (63, 127, 63, 63, 4, 1), (63, 63, 63, 63, 5, 300)])
 def test_a_large_pack_reads_many_part_filled_pages(kernels, lengths):
-    """XLA moves 256 of their keys in among the pack's own: here there are fewer, one more, and more."""
+    """XLA lists their keys without gaps, in groups of 256: here there are fewer, and more."""
     forest = Forest([Node(45)] * len(lengths), 280)
     query, key, value = operands(forest)
     prefixes = [
