@@ -7,9 +7,29 @@ and the page faults take a sixth of the pass. Whoever has set the allocator's ow
 import ctypes
 import os
 import platform
+import sys
+from contextlib import suppress
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 KEPT_BYTES = 2**30
+THREAD_CACHES = "glibc.malloc.tcache_count=2048"
+RESTARTED = "_OMNIJAX_RESTARTED"
+
+
+def restart_with_thread_caches() -> None:
+    """Replace this process with its own command line, since glibc takes this setting only as a process starts.
+
+    The compiler's threads make millions of small allocations, and without it they queue for the one heap's lock.
+    """
+    if RESTARTED in os.environ or not _ours_to_tune():
+        return
+    tunables = ":".join(filter(None, [os.environ.get("GLIBC_TUNABLES"), THREAD_CACHES]))
+    with suppress(OSError):
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {"GLIBC_TUNABLES": tunables, RESTARTED: "1"},
+        )
 
 
 def use_one_heap() -> None:
@@ -24,6 +44,11 @@ def keep_freed_memory() -> None:
 
 
 def _set(option: int, value: int) -> None:
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(n.startswith("MALLOC_") for n in os.environ)
-    if not tuned and platform.libc_ver()[0] == "glibc":
+    if _ours_to_tune():
         ctypes.CDLL(None).mallopt(option, value)
+
+
+def _ours_to_tune() -> bool:
+    tunables = os.environ.get("GLIBC_TUNABLES", "").replace(THREAD_CACHES, "")
+    tuned = "glibc.malloc" in tunables or any(name.startswith("MALLOC_") for name in os.environ)
+    return not tuned and platform.libc_ver()[0] == "glibc"

@@ -140,14 +140,15 @@ class Runner:
         """Compile for packs and pictures of up to `tokens`, and answer a request that shares. Returns the range."""
         warmed = compile_up_to(self.engine, tokens or self.engine.buckets.budget)
         questions = {name: WARM_UP_QUESTIONS[name] for name in self._family.dialect.question_types}
-        for images in ([], [Image.new("RGB", (256, 256))]):
+        for images in ([Image.new("RGB", (256, 256))], []):
             body = {"state": "The parcel has not come.", "questions": questions, "images": images}
             try:
                 request = parse_request(body, self._family.dialect, Limits())
                 round_ = self._family.encode(request)
-            except RequestError:  # this family needs an image, or sees none, or has been given a very low limit
+            except RequestError:  # this family sees no images, or has been given a very low limit
                 continue
             self._see_through(Decision(request, (round_, self.engine.job(round_.rows))))
+            break
         self.engine.forget()
         return warmed
 

@@ -1,5 +1,9 @@
 """Compiling ahead, so that no request has to wait for it."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from omnijax.engine.cache import Reservation
@@ -7,6 +11,19 @@ from omnijax.engine.engine import Engine
 from omnijax.engine.layout import Arrangement, lay_out
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Tracing makes many objects that last, and each full collection would walk them all again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@_without_collecting()
 def compile_up_to(engine: Engine, tokens: int) -> int:
     """Every program that a pack or a picture of up to `tokens` can need. Returns the largest such pack."""
     device, sizes = engine.device, engine.buckets.up_to(tokens)

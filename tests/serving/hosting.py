@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-OMNIJAX = [sys.executable, "-c", "from serving.cli import main; main()"]
+OMNIJAX = [sys.executable, "-c", "from serving.start import start; start()"]
 ROUTE = "/v1/systemone"
 QUESTIONS = {
     "refund": {"type": "noul", "instructions": "Is a refund due?"},

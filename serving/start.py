@@ -1,0 +1,13 @@
+"""Where the `omnijax` command starts: before anything large is imported, since the process may have to start again."""
+
+import sys
+
+from omnijax.heap import restart_with_thread_caches
+
+
+def start() -> None:
+    if sys.argv[1:2] == ["serve"]:  # it compiles the most
+        restart_with_thread_caches()
+    from serving.cli import main
+
+    main()
