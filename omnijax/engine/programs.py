@@ -18,6 +18,8 @@ from omnijax.model.pack import IMAGE_TOKEN, Pack, Store, store_shapes, store_sha
 from omnijax.model.sharding import WHOLE, kept_whole
 
 READ_TILE = 32
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA's own loops stop at 256 bits unless told, though its matrix products use AVX-512."""
 
 
 @jax.tree_util.register_dataclass
@@ -88,7 +90,7 @@ def prefill(weights: Weights, pack: Pack, numerics: Numerics, layer: int | None 
     return linewise(norm, numerics, x[pack.reads]) if layer is None else x[pack.reads]
 
 
-@partial(jax.jit, static_argnames=("config", "numerics"), donate_argnames="store")
+@partial(jax.jit, static_argnames=("config", "numerics"), donate_argnames="store", compiler_options=WIDE_VECTORS)
 def run_block(
     block: Flat,
     ends: Flat,
@@ -107,7 +109,7 @@ def run_block(
     x = jnp.where((index == 0) & (pack.tokens[:, None] != IMAGE_TOKEN), embedded, x)
     for place, (layer, kind) in enumerate(zip(layers, types, strict=True)):
         ordinal = jnp.asarray(index * types.count(kind) + types[:place].count(kind), jnp.int32)
-        x, store = layer.mix(x, pack, store, ordinal, numerics)
+        x, store = _mix(layer, x, pack, store, ordinal, numerics)
         if layer is not layers[-1]:
             x = _feed_forward(layer, x, numerics)
     real = (pack.ranges.first < pack.ranges.last)[:, None]
@@ -120,6 +122,11 @@ def run_block(
     return x, Result(tuple(jnp.split(x, bounds)), finite), store
 
 
+# Jitted within the block, so that layers of one type are traced once.
+_mix = jax.jit(DecoderLayer.mix, static_argnames="numerics")
+
+
+@partial(jax.jit, static_argnames="numerics")
 def _feed_forward(layer: DecoderLayer, x: Array, numerics: Numerics) -> Array:
     return linewise(partial(layer.feed_forward, numerics=numerics), numerics, x)
 

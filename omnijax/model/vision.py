@@ -65,12 +65,12 @@ class WideLinear(Linear):
     def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(inputs, outputs, bias=True, dtype=dtype, rngs=rngs)
 
-    def matrix(self) -> Float[Array, "inputs outputs"]:
+    def matrix(self) -> Float[Array, "outputs inputs"]:
         return self.weight[...].astype(jnp.float32)
 
 
 class PatchEmbed(nnx.Module):
-    """`proj.weight` is `[channel * frame * y * x, width]`."""
+    """`proj.weight` is `[width, channel * frame * y * x]`."""
 
     def __init__(self, config: VisionConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config

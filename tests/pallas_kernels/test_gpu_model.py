@@ -74,7 +74,9 @@ def assert_keeps_the_store_in_place(program, store):
 
 
 @pytest.mark.parametrize(("target", "shape"), list(product(TARGETS, ["4b", "27b"])))
-def test_continue_compiles_whole(target, shape):
+def test_continue_compiles_whole(target, shape, monkeypatch):
+    # Only an outermost jit takes compiler options.
+    monkeypatch.setattr("omnijax.engine.programs.run_block", jax.jit(run_block.__wrapped__, static_argnums=(6, 7)))
     weights, store = model(shape)
     config = weights.config
     whole = jax.jit(continue_, static_argnames="numerics", donate_argnames="store")
