@@ -51,7 +51,10 @@ class Weights:
     @classmethod
     def of(cls, decoder: Decoder) -> "Weights":
         layers, size = list(decoder.layers), decoder.config.block_size
-        blocks = tuple(Flat.of(layers[start : start + size]) for start in range(0, len(layers), size))
+        flats = [Flat.of(layers[start : start + size]) for start in range(0, len(layers), size)]
+        # Each call compares its block's structure with the compiled one, which is quick only if they are one object.
+        kinds = {flat.structure: flat.structure for flat in flats}
+        blocks = tuple(Flat(flat.leaves, kinds[flat.structure]) for flat in flats)
         return cls(Flat.of((decoder.embed_tokens, decoder.norm)), blocks, decoder.config)
 
 

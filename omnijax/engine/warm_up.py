@@ -1,7 +1,7 @@
 """Compiling ahead, so that no request has to wait for it."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,7 +12,7 @@ from omnijax.engine.layout import Arrangement, lay_out
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def _without_collecting() -> Generator[None]:
     """Tracing makes many objects that last, and each full collection would walk them all again."""
     collecting = gc.isenabled()
     gc.disable()

@@ -125,8 +125,9 @@ def test_stored_keys_may_score_far_above_or_below_a_query_s_own(kernels, tokens,
     query, key, value = (np.round(part * 4) / 4 for part in operands(forest))
     prefix = [np.round(part * 4) / 4 for part in operands(Forest([Node(300)], 300), seed=1)[1:]]
     query[..., 0], key[..., 0], prefix[0][..., 0] = 4, 0, offset
-    ranges = KeyRanges(np.arange(tokens, dtype=np.int32), np.full(tokens, tokens // 2, np.int32))
-    sees = np.hstack([np.ones((tokens, 300), bool), forest.sees() & (np.arange(tokens) < tokens // 2)[:, None]])
+    at = np.arange(tokens, dtype=np.int32)
+    ranges = KeyRanges(at % (tokens // 2), np.full(tokens, tokens // 2, np.int32))
+    sees = np.hstack([np.ones((tokens, 300), bool), (ranges.first <= at[:, None]) & (at[:, None] < ranges.last)])
 
     actual = attend(query, key, value, ranges, stored([(*prefix, 0, tokens)], key), kernels=kernels)
 
