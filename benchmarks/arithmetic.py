@@ -86,8 +86,7 @@ class BareProduct:
     """XLA's float32 product of 512 lines with each matrix of the model's first layers, and nothing else."""
 
     def __init__(self, decoder: Decoder) -> None:
-        # Copies with the outputs last, which is the faster layout for that many lines.
-        self._matrices = [matrix.T for layer in list(decoder.layers)[:BARE_LAYERS] for matrix in _matrices(layer)]
+        self._matrices = [matrix for layer in list(decoder.layers)[:BARE_LAYERS] for matrix in _matrices(layer)]
         self._lines = {len(matrix): jnp.ones((BARE_LINES, len(matrix))) for matrix in self._matrices}
         self._product = jax.jit(lambda lines, matrix: jnp.dot(lines, matrix, precision="highest"))
         self.operations = 2 * BARE_LINES * sum(matrix.size for matrix in self._matrices)

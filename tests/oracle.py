@@ -15,8 +15,8 @@ def array(parameter):
 def linear(module, x):
     weight = array(module.weight)
     if module.lora is not None:
-        weight = weight + module.lora.scale * array(module.lora.up) @ array(module.lora.down)
-    return x @ weight.T + (0 if module.bias is None else array(module.bias))
+        weight = weight + module.lora.scale * array(module.lora.down) @ array(module.lora.up)
+    return x @ weight + (0 if module.bias is None else array(module.bias))
 
 
 def sigmoid(x):

@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from msgspec import Struct
 
 from omnijax.checkpoints.checkpoint import Checkpoint, Count, Finite
 from omnijax.checkpoints.tensors import Stored, list_tensors
-from omnijax.checkpoints.weights import Module, Transfer, finite, own_name
+from omnijax.checkpoints.weights import Module, Transfer, finite, outputs_last, own_name
 from omnijax.model.layers import Linear, Lora
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -84,13 +83,13 @@ class Adapter:
         for name, (down, up) in self._pairs().items():
             if name not in linears:
                 raise down.error(f"finds no weight to adapt: {WRONG_BASE}")
-            (outputs, inputs), rank = linears[name].weight.shape, self.settings.r
+            (inputs, outputs), rank = linears[name].weight.shape, self.settings.r
             lora = loras[name] = abstract_lora(inputs, rank, outputs, self.scale)
             for half, parameter, stored in (("down", lora.down, down), ("up", lora.up, up)):
-                if stored.shape != (shape := parameter.shape):
+                if stored.shape != (shape := parameter.shape[::-1]):
                     cause = WRONG_BASE if rank in stored.shape else f"{ADAPTER_CONFIG} gives r = {rank}"
                     raise stored.error(f"has shape {list(stored.shape)}, not {list(shape)}: {cause}")
-                transfers.append(Transfer(f"{name}.lora.{half}", parameter, finite(stored), np.asarray))
+                transfers.append(Transfer(f"{name}.lora.{half}", parameter, finite(stored), outputs_last))
         self._check_depth(loras, linears)
         return loras, transfers
 
@@ -147,4 +146,4 @@ def _linears(root: str, module: nnx.Module) -> dict[str, Linear]:
 def abstract_lora(inputs: int, rank: int, outputs: int, scale: float) -> Lora:
     """Shapes only, to be filled."""
     shaped: Any = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
-    return Lora(shaped((rank, inputs)), shaped((outputs, rank)), scale)
+    return Lora(shaped((inputs, rank)), shaped((rank, outputs)), scale)

@@ -55,7 +55,7 @@ def match_saved(saved: Saved, modules: Modules) -> tuple[dict[str | None, dict[s
         for path, scale in adapter.scales.items():
             if path not in linears:
                 raise saved.checkpoint.error(MANIFEST, f"there is no weight {path} to adapt")
-            (outputs, inputs), rank = linears[path].weight.shape, shape_of(_in_adapter(index, f"{path}.lora.down"))[0]
+            (inputs, outputs), rank = linears[path].weight.shape, shape_of(_in_adapter(index, f"{path}.lora.up"))[0]
             lora = loras[adapter.name][path] = abstract_lora(inputs, rank, outputs, scale)
             for name, parameter in ((f"{path}.lora.down", lora.down), (f"{path}.lora.up", lora.up)):
                 transfer(_in_adapter(index, name), name, parameter)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from omnijax.model.sharding import weight_sharding
 
 ALIGNMENT = 64
+STRIP = 64
 
 
 def place(name: str, values: np.ndarray, dtype: DTypeLike, mesh: Mesh | None = None) -> jax.Array:
@@ -28,5 +29,12 @@ def _laid_out(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     copy = memory[start : start + size].view(dtype).reshape(values.shape)
-    copy[...] = values
+    if values.ndim != 2 or values.flags.c_contiguous:
+        copy[...] = values
+        return copy
+    # A transpose. In strips it stays in the processor's cache, and NumPy moves integers faster than bfloat16.
+    bits = np.dtype(f"u{dtype.itemsize}")
+    for column in range(0, values.shape[1], STRIP):
+        strip = values[:, column : column + STRIP].astype(dtype, copy=False)
+        copy.view(bits)[:, column : column + STRIP] = strip.view(bits)
     return copy

@@ -19,6 +19,7 @@ from omnijax.checkpoints.placing import place
 from omnijax.checkpoints.tensors import Stored
 from omnijax.errors import CheckpointError
 from omnijax.model.delta_net import ShortConv
+from omnijax.model.layers import Linear
 from omnijax.model.vision import VisionTower
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -111,11 +112,16 @@ def published_layout(
     """The shape in which PyTorch stores a parameter, and the way from there to ours."""
     if isinstance(module, VisionTower) and path == "patch_embed.proj.weight":
         config = module.config
-        published = config.width, 3, config.frames, config.patch_size, config.patch_size
-        return published, lambda values: values.reshape(shape)
+        return (config.width, 3, config.frames, config.patch_size, config.patch_size), outputs_last
     if isinstance(owner, ShortConv):
-        return (shape[1], 1, shape[0]), lambda values: values[:, 0].T
+        return (shape[1], 1, shape[0]), outputs_last
+    if isinstance(owner, Linear) and len(shape) == 2:
+        return shape[::-1], outputs_last
     return shape, np.asarray
+
+
+def outputs_last(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), -1).T
 
 
 def fill(transfers: Sequence[Transfer], title: str, mesh: Mesh | None = None) -> None:

@@ -25,7 +25,7 @@ class Buckets:
 
     @classmethod
     def for_platform(cls, platform: str, *, row_tokens: int, exact: bool, kernels: Kernels = "auto") -> "Buckets":
-        usual, pass_cost, chunk_size = (32, 64, 128, 256, 384, 512), 24, 16
+        usual, pass_cost, chunk_size = (32, 64, 96, 128, 192, 256, 384, 512), 24, 16
         if platform != "cpu":
             usual, pass_cost, chunk_size = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096), 256, 64
         usual = tuple(size for size in usual if not exact or (size % PAGE_SIZE == 0 and size > PAGE_SIZE))

@@ -89,7 +89,7 @@ class CodeReadout(nnx.Module):
     def __call__(self, hidden: Float[Array, "lines width"]) -> Float[Array, "lines codes"]:
         if self.dtype == "float32":
             return self.codes(hidden)
-        product = jnp.dot(_to_bfloat16(hidden), _to_bfloat16(self.codes.matrix()).T, precision=lax.Precision.HIGHEST)
+        product = jnp.dot(_to_bfloat16(hidden), _to_bfloat16(self.codes.matrix()), precision=lax.Precision.HIGHEST)
         return _to_bfloat16(product)
 
 

@@ -45,8 +45,8 @@ def random_loras(root: str, module: nnx.Module, rank: int, targets: tuple[str, .
     loras = {}
     for path, child in nnx.iter_modules(module):
         if isinstance(child, Linear) and path[-1] in targets:
-            outputs, inputs = child.weight.shape
-            down, up = np.empty((rank, inputs), np.float32), np.empty((outputs, rank), np.float32)
+            inputs, outputs = child.weight.shape
+            down, up = np.empty((inputs, rank), np.float32), np.empty((rank, outputs), np.float32)
             loras[".".join(map(str, (root, *path)))] = Lora(down, up, scale=2.0)  # ty: ignore[invalid-argument-type]
     fill_at_random(loras)
     return loras

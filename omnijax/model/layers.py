@@ -1,8 +1,7 @@
-"""Linear maps, norms and the MLP. Attribute names and shapes are those of the published checkpoints."""
+"""Linear maps, norms and the MLP. Attribute names are those of the published checkpoints."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -16,7 +15,6 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import Kernels
 
 EXACT_TILE = 64
-FEW_LINES = 128
 INITIAL_SCALE = 0.02
 
 
@@ -50,26 +48,13 @@ FLOAT32 = Numerics()
 
 
 def product(
-    x: Float[Array, "lines inputs"], weight: Float[Array, "outputs inputs"], numerics: Numerics
+    x: Float[Array, "lines inputs"], weight: Float[Array, "inputs outputs"], numerics: Numerics
 ) -> Float[Array, "lines outputs"]:
     """In float32 if either the weight or `numerics` is, and always accumulated in float32."""
     dtype = jnp.promote_types(weight.dtype, numerics.dtype)
     x, weight = x.astype(dtype), weight.astype(dtype)
     precision = numerics.precision if dtype == jnp.float32 else None
-    dot = partial(lax.dot_general, precision=precision, preferred_element_type=jnp.float32)
-
-    def lines_first(x: Array, weight: Array) -> Array:
-        return dot(x, weight, (((1,), (1,)), ((), ())))
-
-    def weight_first(x: Array, weight: Array) -> Array:
-        # A CPU copies a product's second operand into panels, and for a few lines it is cheaper to copy those.
-        # The barriers keep XLA from turning the product round again.
-        columns = lax.optimization_barrier(x.T)
-        return lax.optimization_barrier(dot(weight, columns, (((1,), (0,)), ((), ())))).T
-
-    if dtype != jnp.float32 or len(x) > FEW_LINES or len(weight) < len(x):
-        return lines_first(x, weight)
-    return lax.platform_dependent(x, weight, cpu=weight_first, default=lines_first)
+    return jnp.dot(x, weight, precision=precision, preferred_element_type=jnp.float32)
 
 
 def linewise(function: Callable[..., Any], numerics: Numerics, *arrays: Any) -> Any:
@@ -97,7 +82,7 @@ class LoraParam(nnx.Param):
 class Lora(nnx.Module):
     """A low-rank update, kept apart from the weight that it adapts."""
 
-    def __init__(self, down: Float[Array, "rank inputs"], up: Float[Array, "outputs rank"], scale: float) -> None:
+    def __init__(self, down: Float[Array, "inputs rank"], up: Float[Array, "rank outputs"], scale: float) -> None:
         self.down = LoraParam(down)
         self.up = LoraParam(up)
         self.scale = scale
@@ -110,11 +95,11 @@ class Linear(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = False, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
     ) -> None:
-        self.weight = random_weight((outputs, inputs), dtype, rngs)
+        self.weight = random_weight((inputs, outputs), dtype, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
         self.lora: Lora | None = nnx.data(None)
 
-    def matrix(self) -> Float[Array, "outputs inputs"]:
+    def matrix(self) -> Float[Array, "inputs outputs"]:
         return self.weight[...]
 
     def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32) -> Float[Array, "lines outputs"]:

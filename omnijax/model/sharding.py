@@ -21,8 +21,6 @@ PAGES_BY_HEADS = Spec(None, None, AXIS)
 
 # A layer's first matrices are split by outputs and its last by inputs, so each half of a layer ends in one sum.
 SPLIT_BY_INPUTS = frozenset({"o_proj", "out_proj", "down_proj", "proj", "linear_fc2"})
-# Tables, by width, and a convolution's taps, by channel.
-SPLIT_BY_COLUMNS = SPLIT_BY_INPUTS | {"embed_tokens", "lm_head", "pos_embed", "conv1d"}
 
 
 def device_mesh(devices: int) -> Mesh | None:
@@ -34,7 +32,7 @@ def weight_sharding(mesh: Mesh, name: str, shape: tuple[int, ...]) -> NamedShard
     path = name.split(".")
     if path[0] not in ("decoder", "tower") or path[-1] != "weight" or len(shape) != 2:
         return NamedSharding(mesh, WHOLE)
-    return split_along(mesh, shape, 1 if path[-2] in SPLIT_BY_COLUMNS else 0)
+    return split_along(mesh, shape, 0 if path[-2] in SPLIT_BY_INPUTS else 1)
 
 
 def split_along(mesh: Mesh, shape: tuple[int, ...], axis: int) -> NamedSharding:

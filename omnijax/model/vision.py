@@ -65,12 +65,12 @@ class WideLinear(Linear):
     def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(inputs, outputs, bias=True, dtype=dtype, rngs=rngs)
 
-    def matrix(self) -> Float[Array, "outputs inputs"]:
+    def matrix(self) -> Float[Array, "inputs outputs"]:
         return self.weight[...].astype(jnp.float32)
 
 
 class PatchEmbed(nnx.Module):
-    """`proj.weight` is `[width, channel * frame * y * x]`."""
+    """`proj.weight` is `[channel * frame * y * x, width]`."""
 
     def __init__(self, config: VisionConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config

@@ -68,7 +68,7 @@ class Trainable:
 def _with_lora(decoder: Decoder, rank: int | None, rng: np.random.Generator) -> Decoder:
     """One that has a LoRA goes on with it. A new one starts as no change at all."""
     modules = {".".join(map(str, ("decoder", *path))): module for path, module in nnx.iter_modules(decoder)}
-    if ranks := {len(module.down.get_value()) for module in modules.values() if isinstance(module, Lora)}:
+    if ranks := {len(module.up.get_value()) for module in modules.values() if isinstance(module, Lora)}:
         if rank is not None and ranks != {rank}:
             raise OmnijaxError(f"this model's own LoRA, of rank {max(ranks)}, is what is trained: leave out the rank")
         return decoder
@@ -84,12 +84,12 @@ def _with_lora(decoder: Decoder, rank: int | None, rng: np.random.Generator) -> 
     scale = max(round(float(ALPHA * size / USUAL_WEIGHT)), 1) / rank
     loras = {}
     for name, weight in weights.items():
-        outputs, inputs = weight.shape
-        down = rng.uniform(-1, 1, (rank, inputs)).astype(np.float32) * np.float32(inputs**-0.5)
-        loras[name] = Lora(*jax.device_put((down, np.zeros((outputs, rank), np.float32))), scale)
+        inputs, outputs = weight.shape
+        down = rng.uniform(-1, 1, (inputs, rank)).astype(np.float32) * np.float32(inputs**-0.5)
+        loras[name] = Lora(*jax.device_put((down, np.zeros((rank, outputs), np.float32))), scale)
     return adapted("decoder", decoder, loras)
 
 
 @jax.jit
-def _root_mean_square(weight: Float[Array, "outputs inputs"]) -> Float[Array, ""]:
+def _root_mean_square(weight: Float[Array, "inputs outputs"]) -> Float[Array, ""]:
     return jnp.sqrt(jnp.mean(jnp.square(weight.astype(jnp.float32))))

@@ -32,7 +32,7 @@ def test_an_adapted_map_is_the_base_plus_the_scaled_update(folder, adapter, rank
 
     linear = layer.self_attn.q_proj
     update = scale * stored[f"{Q_PROJ}.lora_B.weight"] @ stored[f"{Q_PROJ}.lora_A.weight"]
-    np.testing.assert_allclose(linear(np.eye(64, dtype=np.float32)), (linear.weight[...] + update).T, atol=1e-6)
+    np.testing.assert_allclose(linear(np.eye(64, dtype=np.float32)), linear.weight[...] + update.T, atol=1e-6)
     assert layer.mlp.up_proj.lora is None
 
 

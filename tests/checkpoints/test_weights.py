@@ -31,11 +31,11 @@ def test_every_kind_of_tensor_reaches_its_place_in_our_layout(tmp_path):
     for parameter, expected in [
         (decoder.embed_tokens.weight, stored[f"{TEXT}embed_tokens.weight"]),
         (decoder.lm_head.weight, stored["lm_head.weight"]),
-        (delta.out_proj.weight, stored[f"{TEXT}layers.5.linear_attn.out_proj.weight"]),
+        (delta.out_proj.weight, stored[f"{TEXT}layers.5.linear_attn.out_proj.weight"].T),
         (delta.conv1d.weight, stored[f"{TEXT}layers.5.linear_attn.conv1d.weight"][:, 0].T),
         (delta.A_log, stored[f"{TEXT}layers.5.linear_attn.A_log"]),
         (tower.blocks[1].attn.qkv.bias, stored["model.visual.blocks.1.attn.qkv.bias"]),
-        (tower.patch_embed.proj.weight, stored["model.visual.patch_embed.proj.weight"].reshape(32, -1)),
+        (tower.patch_embed.proj.weight, stored["model.visual.patch_embed.proj.weight"].reshape(32, -1).T),
     ]:
         np.testing.assert_array_equal(parameter[...], expected)
     assert parameter_count(decoder, tower) == sum(t.size for name, t in stored.items() if not name.startswith("mtp."))

@@ -73,8 +73,8 @@ def adapted(base, seed):
     rng, model = np.random.default_rng(seed), nnx.clone(base)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
-            outputs, inputs = module.weight.shape
-            down, up = (rng.standard_normal(shape, np.float32) / 8 for shape in ((2, inputs), (outputs, 2)))
+            inputs, outputs = module.weight.shape
+            down, up = (rng.standard_normal(shape, np.float32) / 8 for shape in ((inputs, 2), (2, outputs)))
             module.lora = Lora(jax.device_put(down), jax.device_put(up), scale=2.0)
     return model
 

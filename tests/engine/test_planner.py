@@ -97,7 +97,7 @@ def test_options_of_two_tokens_fill_their_packs():
     assert running.counts["padding_tokens"] < 0.05 * running.counts["computed_tokens"]
 
 
-@pytest.mark.parametrize(("kernels", "expected"), [("xla", 4 + 4), ("pallas", 4 + 16 * 3)])
+@pytest.mark.parametrize(("kernels", "expected"), [("xla", 2 + 4), ("pallas", 2 + 16 * 3)])
 def test_on_xla_short_branches_share_chunks(kernels, expected, monkeypatch):
     running, chunks = engine(HYBRID, kernels=kernels), []
     run_pack = running.device.run
@@ -107,7 +107,7 @@ def test_on_xla_short_branches_share_chunks(kernels, expected, monkeypatch):
         return run_pack(adapter, pack)
 
     monkeypatch.setattr(running.device, "run", count)
-    rows = [row(text(64, 0), text(2, word), text(1, last)) for word in range(1, 17) for last in (20, 21)]
+    rows = [row(text(32, 0), text(2, word), text(1, last)) for word in range(1, 17) for last in (20, 21)]
 
     assert_each_row_saw_itself(run(running, rows), HYBRID)
     assert chunks == [expected]

@@ -56,7 +56,7 @@ def test_a_signal_under_load_loses_no_accepted_request(tmp_path, signal_number):
 
 
 def test_flags_and_the_environment_reach_the_server(tmp_path):
-    flags = ("--warm-tokens", 128, "--max-questions", 2, "--max-body-bytes", 2000)
+    flags = ("--warm-tokens", 96, "--max-questions", 2, "--max-body-bytes", 2000)
     environment = {"OMNIJAX_API_KEY": "first se,cond"}
 
     with served(tmp_path, *flags, command=ON_A_SLOW_FAKE, environment=environment) as server:
@@ -67,7 +67,7 @@ def test_flags_and_the_environment_reach_the_server(tmp_path):
             assert "2,000 (--max-body-bytes)" in client.post(ROUTE, json=body("x" * 2000)).text
 
         assert server.url.startswith("http://127.0.0.1:")
-        assert server.log("ready")[0]["warmed_tokens"] == 128
+        assert server.log("ready")[0]["warmed_tokens"] == 96
         assert '"warning"' not in server.log_path.read_text()
 
 
