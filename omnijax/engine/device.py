@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -38,6 +39,10 @@ class Device:
         self._numerics = numerics
         self._new_store = partial(empty_store, next(iter(decoders.values())).config, numerics, pages=pages, slots=slots)
         self._store = self._new_store()
+
+    @property
+    def is_one_cpu(self) -> bool:
+        return jax.default_backend() == "cpu" and not self._numerics.mesh
 
     @property
     def lost_store(self) -> bool:

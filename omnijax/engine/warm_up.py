@@ -2,7 +2,10 @@
 
 import gc
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -28,13 +31,19 @@ def compile_up_to(engine: Engine, tokens: int) -> int:
     """Every program that a pack or a picture of up to `tokens` can need. Returns the largest such pack."""
     device, sizes = engine.device, engine.buckets.up_to(tokens)
     nothing = Arrangement({}, Reservation(), engine.config, engine.buckets)
-    for bucket in sizes:
-        device.compile(lay_out(nothing, bucket).pack)
+    packs = [partial(device.compile, lay_out(nothing, bucket).pack) for bucket in sizes]
+    pictures = [
+        partial(encoder.compile, bucket)
+        for encoder in device.encoders.values()
+        for bucket in sorted({encoder.bucket(count) for count in range(1, sizes[-1] + 1)})
+    ]
+    # One compilation leaves cores idle. But a GPU times its products meanwhile, and a mesh needs one order of launches.
+    with ThreadPoolExecutor(2 if device.is_one_cpu else 1) as threads:
+        for pair in zip_longest(packs, pictures):
+            for compiled in [threads.submit(work) for work in pair if work]:
+                compiled.result()
     line = np.zeros((1, engine.config.width), np.float32)
     for adapter in device.weights:
         device.pick(adapter, line, np.zeros(1, np.int32))
         device.normalisers(adapter, line)
-    for encoder in device.encoders.values():
-        for bucket in sorted({encoder.bucket(count) for count in range(1, sizes[-1] + 1)}):
-            encoder.compile(bucket)
     return sizes[-1]
