@@ -18,9 +18,9 @@ from pallas_kernels.attention.lines import Keys, Lines, from_lines, into_lines, 
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 
 # Larger steps run faster, and waste more along a mask's edge.
-STEP = 256
-FEW_QUERIES = 64
-LONG_STEP, LONG_FROM = 512, 1024
+STORED_KEYS, OWN_KEYS, LONG_OWN_KEYS = 256, 128, 512
+MANY_QUERIES, FEW_QUERIES = 256, 64
+LARGE_FROM, LONG_FROM = 256, 1024
 # No visible key weighs nothing, so a sum that is too small to trust differs from that of a query that sees no key.
 LEAST_EXPONENT = -60
 LEAST_MASS, MOST_MASS = 1e-12, 1e30
@@ -32,6 +32,11 @@ class _Queries(NamedTuple):
     reference: Float[Array, "kv_heads lines"]
     position: Int[Array, "1 lines"]
     measuring: Bool[Array, ""]
+
+
+class _Groups(NamedTuple):
+    load: Callable[[Array], Keys]
+    count: Int[Array, ""]
 
 
 class _Sums(NamedTuple):
@@ -49,7 +54,8 @@ def attention(
 ) -> Float[Array, "tokens heads size"]:
     (tokens, heads, size), kv_heads = query.shape, key.shape[1]
     lines, at, group = into_lines(query, kv_heads), jnp.arange(tokens), heads // kv_heads
-    own, stored = Keys.of(key, value, *map(jnp.asarray, ranges)), pages and _stored_keys(pages)
+    own = Keys.of(key, value, *map(jnp.asarray, ranges))
+    stored, sorted_own = _groups(own, pages)
     scores = jnp.sum(lines.reshape(kv_heads, tokens, group, size) * own.keys[:, :, None].astype(jnp.float32), -1)
     guess = jnp.where(((own.first <= at) & (at < own.last))[:, None], scores * size**-0.5, 0).reshape(kv_heads, -1)
     nothing = _Sums(jnp.zeros_like(guess), jnp.zeros(lines.shape, jnp.float32))
@@ -60,9 +66,8 @@ def attention(
         queries = _Queries(lines, reference, jnp.repeat(at, group)[None], measuring)
         sums = nothing._replace(mass=jnp.where(measuring, -jnp.inf, nothing.mass))
         if stored:
-            load, steps = stored
-            sums = lax.fori_loop(0, steps, lambda step, sums: _meet(sums, queries, load(step), group, STEP), sums)
-        sums = _add(sums, queries, own) if tokens < STEP else _over_own(sums, queries, own, group)
+            sums = _over(sums, queries, stored, group)
+        sums = _over(sums, queries, sorted_own, group) if sorted_own else _add(sums, queries, own)
         sound = (sums.mass == 0) | ((sums.mass > LEAST_MASS) & (sums.mass < MOST_MASS))
         stage = jnp.where((stage == GUESS) & sound.all(), DONE, stage + 1)
         return stage, jnp.where(measuring, sums.mass, reference), sums
@@ -71,28 +76,40 @@ def attention(
     return from_lines((sums.total / jnp.where(sums.mass > 0, sums.mass, 1)[..., None]).astype(query.dtype), heads)
 
 
-def _over_own(sums: _Sums, queries: _Queries, own: Keys, group: int) -> _Sums:
-    tokens = len(own.first)
-    length = min(-(-tokens // 2), LONG_STEP if tokens >= LONG_FROM else STEP)
+def _groups(own: Keys, pages: Pages | None) -> tuple[_Groups | None, _Groups | None]:
+    """Of stored keys, and of the pack's own. A small pack has none of the second: it takes its own keys at once."""
+    tokens, stored = len(own.first), None
+    if pages:
+        load, count = _stored_keys(pages)
+        stored = _Groups(load, -(-count // STORED_KEYS) if tokens < LARGE_FROM else count // STORED_KEYS)
+    if tokens < LARGE_FROM:
+        return stored, None
+    if stored:  # the rest, such as the short prompts of many rows, go among the own keys that the same queries see
+        pairs = zip(stored.load(stored.count), own, strict=True)
+        own = Keys(*(jnp.concatenate(pair, axis) for pair, axis in zip(pairs, (1, 1, 0, 0), strict=True)))
+    length = LONG_OWN_KEYS if tokens >= LONG_FROM else OWN_KEYS
+    live = own.first < own.last
+    order = jnp.pad(jnp.argsort(jnp.where(live, own.first, tokens)), (0, length))
 
-    def step(index: Array, sums: _Sums) -> _Sums:
-        # The last group is moved back to fit, and hides the keys that the one before it has had.
-        start = jnp.minimum(index * length, tokens - length)
-        keys, values = window(own[:2], start, length)
-        first, last = (lax.dynamic_slice_in_dim(bound, start, length) for bound in own[2:])
-        last = jnp.where(start + jnp.arange(length) >= index * length, last, 0)
-        return _meet(sums, queries, Keys(keys, values, first, last), group, min(length, STEP))
+    def load_own(step: Array) -> Keys:
+        chosen = lax.dynamic_slice_in_dim(order, step * length, length)
+        last = jnp.where(step * length + jnp.arange(length) < live.sum(), own.last[chosen], 0)
+        return Keys(own.keys[:, chosen], own.values[:, chosen], own.first[chosen], last)
 
-    return lax.fori_loop(0, -(-tokens // length), step, sums)
+    return stored, _Groups(load_own, -(-live.sum() // length))
+
+
+def _over(sums: _Sums, queries: _Queries, groups: _Groups, lines_a_token: int) -> _Sums:
+    return lax.fori_loop(0, groups.count, lambda at, sums: _meet(sums, queries, groups.load(at), lines_a_token), sums)
 
 
 def _stored_keys(pages: Pages) -> tuple[Callable[[Array], Keys], Array]:
-    """How to load each group, and how many there are. The keys are listed without the gaps of part-filled pages."""
+    """How to load each group, and how many keys there are. They are listed without the gaps of part-filled pages."""
     page, length, first, last = map(jnp.asarray, pages.table)
     length, entries = jnp.where(first < last, length, 0), jnp.arange(len(page))
     # Groups of whole pages with one range come first, so that they stay in step and do not mix with other prefixes.
     alike = (first == jnp.roll(first, 1)) & (last == jnp.roll(last, 1)) & (length == jnp.roll(length, 1))
-    opens, per_group = (entries == 0) | ~alike, STEP // PAGE_SIZE
+    opens, per_group = (entries == 0) | ~alike, STORED_KEYS // PAGE_SIZE
     run_start = lax.cummax(jnp.where(opens, entries, 0))
     run_end = lax.cummin(jnp.where(jnp.roll(opens, -1), entries + 1, len(entries)), reverse=True)
     early = jnp.where((length == PAGE_SIZE) & (entries < run_end - (run_end - run_start) % per_group), length, 0)
@@ -100,19 +117,19 @@ def _stored_keys(pages: Pages) -> tuple[Callable[[Array], Keys], Array]:
     starts = ends - length
 
     def load(step: Array) -> Keys:
-        place = step * STEP + jnp.arange(STEP)
+        place = step * STORED_KEYS + jnp.arange(STORED_KEYS)
         holds = (starts <= place[:, None]) & (place[:, None] < ends)
         entry = jnp.sum(jnp.where(holds, entries, 0), axis=1)
         real = place < length.sum()
         at = page[entry], jnp.where(real, place - starts[entry], 0)
         return Keys.of(pages.keys[at], pages.values[at], first[entry], jnp.where(real, last[entry], 0))
 
-    return load, -(-length.sum() // STEP)
+    return load, length.sum()
 
 
-def _meet(sums: _Sums, queries: _Queries, keys: Keys, group: int, many: int) -> _Sums:
-    """Windows of `many` queries over those that see `keys`, then of a few over what is left."""
-    tokens = queries.lines.shape[1] // group
+def _meet(sums: _Sums, queries: _Queries, keys: Keys, lines_a_token: int) -> _Sums:
+    """Windows of many queries over those that see `keys`, then of a few over what is left."""
+    tokens = queries.lines.shape[1] // lines_a_token
     last = jnp.where(keys.first < keys.last, jnp.minimum(keys.last, tokens), 0)
     end = last.max()
 
@@ -122,13 +139,13 @@ def _meet(sums: _Sums, queries: _Queries, keys: Keys, group: int, many: int) -> 
     def serve(width: int, state: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
         fresh, sums = state
         # The last window is moved back to fit, and leaves alone the queries that the one before it has served.
-        start = jnp.minimum(fresh, tokens - width) * group
-        part, own = window((sums, queries[:3]), start, width * group)
+        start = jnp.minimum(fresh, tokens - width) * lines_a_token
+        part, own = window((sums, queries[:3]), start, width * lines_a_token)
         part = _add(part, _Queries(*own, queries.measuring), keys._replace(first=jnp.maximum(keys.first, fresh)))
         sums = jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 1), sums, part)
         return next_after(fresh + width), sums
 
-    state, many, few = (next_after(0), sums), min(many, tokens), min(FEW_QUERIES, tokens)
+    state, many, few = (next_after(0), sums), min(MANY_QUERIES, tokens), min(FEW_QUERIES, tokens)
     if many > few:
         state = lax.while_loop(lambda state: end - state[0] > max(few, many // 2), partial(serve, many), state)
     return lax.while_loop(lambda state: state[0] < end, partial(serve, few), state)[1]
