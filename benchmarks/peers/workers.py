@@ -22,6 +22,8 @@ BATCH = 16
 PROBE_TOKENS, TUNING_TOKENS = 64, 512
 HOPELESS = 2
 """Settings that take so many times as long on the probe are not tried on the longer row."""
+CLEARLY_FASTER = 0.95
+"""A smaller gain may be noise, and a setting kept by chance can cost the peer dearly on longer rows."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def first_choices(peer: Peer) -> dict[str, Any]:
 
 
 def best_settings(peer: Peer, log: Log) -> dict[str, Any]:
-    """Changes one setting at a time, and keeps each change that makes one row faster."""
+    """Changes one setting at a time, and keeps each change that makes one row clearly faster."""
     row = random_tokens(np.random.default_rng(0), TUNING_TOKENS)
 
     def measure(settings: Mapping[str, Any], best_probe: float) -> tuple[float, float]:
@@ -93,6 +95,6 @@ def best_settings(peer: Peer, log: Log) -> dict[str, Any]:
     seconds, probe = measure(best, np.inf)
     for name, values in peer.choices.items():
         for value in values[1:]:
-            if (times := measure(trial := best | {name: value}, probe))[0] < seconds:
+            if (times := measure(trial := best | {name: value}, probe))[0] < CLEARLY_FASTER * seconds:
                 best, (seconds, probe) = trial, times
     return best
