@@ -104,6 +104,35 @@ def test_sigterm_under_load_leaves_every_accepted_request_its_own_answer(tmp_pat
         assert answer_difference(response, alone.decide(request)) < 1e-5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", WRITERS)
+def test_exact_mode_gives_16_clients_the_bits_of_whole_rows_cold_and_cached(tmp_path, family):
+    model = WRITERS[family](tmp_path / "model")
+    questions = {"team": QUESTIONS["team"]} if family == "cua-s1" else QUESTIONS
+    states = ["The mug broke. " * 4 * (1 + order % 4) + f"Order {order}." for order in range(16)]
+    if family == "omnijev":
+        states = [{"text": text, "images": [IMAGE]} for text in states]
+    requests = [body(state, questions=questions) for state in states]
+
+    with (
+        served(tmp_path, "--model", model, "--dtype=float32", "--exact") as server,
+        connect(server.url) as client,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        cold, cached = (
+            list(pool.map(lambda request: client.post(ROUTE, json=request).raise_for_status().json(), requests))
+            for _ in range(2)
+        )
+
+    alone = Runner.open(Settings(model, dtype="float32", exact=True, reuse=False))
+    whole = [alone.decide(request) for request in requests]
+    for expected, first, second in zip(whole, cold, cached, strict=True):
+        assert first["answers"] == second["answers"] == expected["answers"]
+    shared, unshared = (sum(response["usage"]["computed_tokens"] for response in turn) for turn in (cached, whole))
+    # The tiny StartLux attends both ways over its whole prompt, so it has nothing to share.
+    assert (shared < unshared) == (family != "startlux")
+
+
 @pytest.fixture(scope="module")
 def warm_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("warm")
