@@ -14,7 +14,7 @@ from omnijax.limits import Limits
 Dtype = Literal["auto", "float32", "bfloat16"]
 Quantize = Literal["int8"]
 Readout = Literal["letters", "text"]
-Kernels = Literal["auto", "pallas", "xla", "interpret"]
+Kernels = Literal["auto", "pallas", "triton", "xla", "interpret"]
 """This repeats `pallas_kernels.Kernels`, because that package imports jax."""
 DEFAULT_LIMITS = Limits()
 
@@ -45,7 +45,7 @@ class Settings:
     calibration: Calibration | str | Path | None = None
     """Correct every probability with this file from `omnijax calibrate`."""
     kernels: Kernels = "auto"
-    """Run attention and the delta layers as Pallas GPU kernels, or as plain XLA."""
+    """Run the Pallas GPU kernels, only those of their Triton back end, or plain XLA."""
     tensor_parallel: int = 1
     """Split the model over this many devices. Without a GPU they are simulated, which is only good for testing."""
     limits: Limits = DEFAULT_LIMITS

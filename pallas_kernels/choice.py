@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import jax
 from jax import lax
 
-Kernels = Literal["auto", "pallas", "xla", "interpret"]
+Kernels = Literal["auto", "pallas", "triton", "xla", "interpret"]
 Operation = Callable[..., Any]
 
 
@@ -20,11 +20,11 @@ def run_chosen(
     """
     if kernels not in get_args(Kernels):
         raise ValueError(f"kernels is {kernels!r}; choose one of {', '.join(get_args(Kernels))}")
-    if beyond_kernel and kernels in ("pallas", "interpret"):
+    if beyond_kernel and kernels not in ("auto", "xla"):
         raise ValueError(f"{beyond_kernel}; choose the kernels 'auto' or 'xla'")
 
     def forward(*operands: Any) -> Any:
-        if kernels in ("pallas", "interpret"):
+        if kernels not in ("auto", "xla"):
             return kernel(*operands, interpret=kernels == "interpret")
         if kernels == "xla" or beyond_kernel or not _has_triton():
             return xla(*operands)

@@ -15,6 +15,8 @@ Generation = Literal["ada", "ampere", "hopper"]
 LARGEST_HEAD = 256
 LARGEST_DELTA_KEY = 128
 LARGEST_CHUNK = 64
+MOSAIC_JAX = (0, 11, 2)
+SHORT_PACK = 1024
 LONG_PACK = 1536
 """From this many tokens, blocks of 128 queries fill a Hopper GPU, and read each key half as often."""
 
@@ -81,6 +83,7 @@ class ExpertTiles(NamedTuple):
 
 
 CONV_TILES = ConvTiles(4, 1)
+MOSAIC_DELTA_TILES = DeltaTiles(MosaicSolveTiles(256), MosaicScanTiles(128, 2))
 
 # (bytes an element, largest head size) -> tiles for Ada, Ampere, Hopper. Exact mode needs sides that divide 64.
 _ATTENTION = {
@@ -116,6 +119,30 @@ def delta_tiles(generation: Generation, element_bytes: int, chunk_size: int) -> 
     return DeltaTiles(SolveTiles(warps), ScanTiles(*scan))
 
 
+def has_mosaic(generation: Generation) -> bool:
+    """Mosaic's kernels have not been run over several devices, so a mesh keeps to Triton's."""
+    return generation == "hopper" and jax.__version_info__ >= MOSAIC_JAX and jax.sharding.get_abstract_mesh().size <= 1
+
+
+def mosaic_takes(operation: str, sizes: tuple[int, ...], dtype: str) -> bool:
+    """Mosaic's kernels work on squares of 64. Its delta rule has no spare terms, so it needs float16's 11 bits."""
+    dtypes = ("float16", "bfloat16") if operation == "attention" else ("float16",)
+    return dtype in dtypes and all(size % 64 == 0 for size in sizes)
+
+
+def mosaic_attention_tiles(head_size: int, tokens: int) -> MosaicAttentionTiles:
+    """In a short pack, two heads that share a program would leave cores idle."""
+    if head_size <= 64:
+        return MosaicAttentionTiles(2, 128, 2, take_turns=True)
+    return MosaicAttentionTiles(1 if tokens <= SHORT_PACK else 2, 64, 2, take_turns=False)
+
+
+def on_mosaic(tiles: TunableTiles) -> bool:
+    if isinstance(tiles, DeltaTiles):
+        return isinstance(tiles.solve, MosaicSolveTiles) or isinstance(tiles.scan, MosaicScanTiles)
+    return isinstance(tiles, MosaicAttentionTiles)
+
+
 def expert_tiles(element_bytes: int) -> ExpertTiles:
     """These were not timed on any GPU. They fit every generation, and leave room for several programs on a core."""
     return ExpertTiles(128, 64, 4, 3) if element_bytes == 2 else ExpertTiles(64, 32, 4, 2)
@@ -139,3 +166,15 @@ def generation_of(device_kind: str) -> Generation:
     if re.search(r"\b(G?H[1-8]00|H20)\b", device_kind):
         return "hopper"
     return "ampere" if re.search(r"\b(A100|A800|A30)\b", device_kind) else "ada"
+
+
+def built_in_tiles(
+    generation: Generation, operation: str, sizes: tuple[int, ...], dtype: str, tokens: int, *, mosaic: bool = True
+) -> TunableTiles:
+    """The delta rule's are for chunks of `LARGEST_CHUNK`. Without `mosaic`, the tiles are Triton's on any GPU."""
+    attends, element_bytes = operation == "attention", 4 if dtype == "float32" else 2
+    if mosaic and has_mosaic(generation) and mosaic_takes(operation, sizes, dtype):
+        return mosaic_attention_tiles(sizes[0], tokens) if attends else MOSAIC_DELTA_TILES
+    if attends:
+        return attention_tiles(generation, element_bytes, sizes[0], tokens)
+    return delta_tiles(generation, element_bytes, LARGEST_CHUNK)

@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 from platformdirs import user_cache_path
 
-from pallas_kernels.tiles import TunableTiles, target_device
+from pallas_kernels.tiles import DeltaTiles, TunableTiles, built_in_tiles, on_mosaic, target_device, target_generation
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,16 @@ def timed_tiles(operation: str, sizes: tuple[int, ...], dtype: str, lines: int =
     choices = choices_for(operation, sizes, dtype)
     nearest = min(choices, key=lambda choice: abs(math.log((choice.lines or 1) / (lines or 1))), default=None)
     return nearest.tiles if nearest else None
+
+
+def chosen_tiles(
+    operation: str, sizes: tuple[int, ...], dtype: str, *, tokens: int, heads: int, mosaic: bool, interpret: bool
+) -> TunableTiles:
+    """Timed tiles come before the built-in ones. Only the newest jax interprets Mosaic, so that is never built in."""
+    timed = timed_tiles(operation, sizes, dtype, tokens * heads)
+    if timed and isinstance(timed, DeltaTiles) != (operation == "attention") and (mosaic or not on_mosaic(timed)):
+        return timed
+    return built_in_tiles(target_generation(), operation, sizes, dtype, tokens, mosaic=mosaic and not interpret)
 
 
 def choices_for(operation: str, sizes: tuple[int, ...], dtype: str) -> list[Choice]:

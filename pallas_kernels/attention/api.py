@@ -31,7 +31,7 @@ def masked_attention(
     return run_chosen(
         kernels,
         partial(_on_xla, exact=exact),
-        partial(gpu.attention, exact=exact),
+        partial(gpu.attention, exact=exact, mosaic=kernels != "triton"),
         (query, key, value, ranges, pages),
         beyond_kernel=f"the head size is {size}, and the kernel takes {LARGEST_HEAD}" if size > LARGEST_HEAD else None,
     )

@@ -31,6 +31,7 @@ from pallas_kernels.delta_rule.gpu import delta_rule
 from pallas_kernels.experts.api import routed_mlp
 from pallas_kernels.short_conv.api import short_conv
 from pallas_kernels.short_conv.operands import Heads
+from pallas_kernels.tiles import on_mosaic
 from pallas_kernels.tuned import choices_for
 
 # This tree has whole and ragged tiles of both origins, a bidirectional span, branches, and NaN padding.
@@ -121,7 +122,7 @@ def run(trial: Trial, kernels: Kernels) -> dict[str, Any]:
 
 
 def main(kernels: Kernels, cases: Sequence[Case]) -> None:
-    if kernels == "pallas" and jax.default_backend() != "gpu":
+    if kernels != "interpret" and jax.default_backend() != "gpu":
         sys.exit("jax did not start its CUDA back end")
 
     def report(case: Case, **finding: Any) -> None:
@@ -133,7 +134,7 @@ def main(kernels: Kernels, cases: Sequence[Case]) -> None:
         report(case)
         report(case, **run(trial_of(case), kernels))
 
-    every = with_tuned(cases)
+    every = [case for case in with_tuned(cases) if not (kernels == "triton" and case.tiles and on_mosaic(case.tiles))]
     # The interpreter of Mosaic, which only tuned tiles can choose, runs one kernel at a time.
     with ThreadPoolExecutor(1 if kernels == "interpret" and len(every) > len(cases) else os.cpu_count()) as threads:
         list(threads.map(attempt, every))

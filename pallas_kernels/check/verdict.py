@@ -17,6 +17,7 @@ from pallas_kernels.check.cases import SUPPORTED_MODELS, Case
 from pallas_kernels.check.child import brief, run_child
 from pallas_kernels.check.gpus import Gpu, compiler_versions, visible_gpus
 from pallas_kernels.choice import Kernels
+from pallas_kernels.tiles import generation_of, has_mosaic
 from pallas_kernels.tuned import stored_choices, tiles_path
 
 logger = logging.getLogger(__name__)
@@ -64,16 +65,21 @@ def examine(requested: Kernels, cases: Sequence[Case] = SUPPORTED_MODELS, *, tru
     if why := unusable_because(gpus):
         return _refuse(why)
     versions = compiler_versions()
-    record = _record_path(gpus, versions, cases)
+    tried: Kernels = "triton" if requested == "triton" else "pallas"
+    record = _record_path(gpus, versions, cases, tried)
     if trust_record and os.path.exists(record):  # noqa: PTH110 (Path.exists raises on a closed folder)
         return Verdict(requested)
     logger.info("checking the kernels on the %s, once for this model and these versions", gpus[0].name)
-    verdict = _judge(requested, _run_child("pallas", cases))
+    verdict = _judge(requested, _run_child(tried, cases))
     with suppress(OSError):  # With a read-only home, every start checks.
         record.unlink(missing_ok=True)
         if not verdict.reason:
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(json.dumps({"version": RECORD_VERSION, "gpus": gpus, "packages": versions}))
+    if verdict.reason and tried == "pallas" and has_mosaic(generation_of(gpus[0].name)):
+        older = examine("triton", cases, trust_record=trust_record)
+        why = f"running on the Triton kernels alone: with Mosaic's, {_failure(verdict.findings)}"
+        return older if older.reason else Verdict("triton", why, verdict.findings)
     return verdict
 
 
@@ -93,12 +99,17 @@ def _refuse(why: str, findings: tuple[Finding, ...] = ()) -> Verdict:
 
 
 def _judge(requested: Kernels, findings: tuple[Finding, ...]) -> Verdict:
-    if failed := next((finding for finding in findings if finding.problem), None):
-        why = f"they failed their check ({failed.case}): {failed.problem}"
-        if stored_choices(tiles_path()):
-            why += f"; if the tuned tiles are the cause, tune them again or delete {tiles_path()}"
-        return _refuse(why, findings)
-    return Verdict(requested, None, findings)
+    why = _failure(findings)
+    return _refuse(why, findings) if why else Verdict(requested, None, findings)
+
+
+def _failure(findings: tuple[Finding, ...]) -> str | None:
+    if not (failed := next((finding for finding in findings if finding.problem), None)):
+        return None
+    why = f"they failed their check ({failed.case}): {failed.problem}"
+    if stored_choices(tiles_path()):
+        why += f"; if the tuned tiles are the cause, tune them again or delete {tiles_path()}"
+    return why
 
 
 def _run_child(kernels: Kernels, cases: Sequence[Case]) -> tuple[Finding, ...]:
@@ -115,10 +126,10 @@ def _run_child(kernels: Kernels, cases: Sequence[Case]) -> tuple[Finding, ...]:
     return tuple(latest.values())
 
 
-def _record_path(gpus: list[Gpu], versions: dict[str, str], cases: Sequence[Case]) -> Path:
+def _record_path(gpus: list[Gpu], versions: dict[str, str], cases: Sequence[Case], tried: Kernels = "pallas") -> Path:
     """The record is named by all that a pass depends on, the kernels' own source included."""
     settings = os.environ.get("XLA_FLAGS"), stored_choices(tiles_path())
-    digest = hashlib.sha256(repr((RECORD_VERSION, gpus, versions, list(cases), settings)).encode())
+    digest = hashlib.sha256(repr((RECORD_VERSION, gpus, versions, list(cases), tried, settings)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return user_cache_path("omnijax") / "kernel-checks" / f"{digest.hexdigest()[:32]}.json"

@@ -1,5 +1,7 @@
 """This is the entry point for the gated delta rule."""
 
+from functools import partial
+
 from jaxtyping import Array, Float
 
 from pallas_kernels.choice import Kernels, expect_shape, run_chosen
@@ -37,4 +39,5 @@ def gated_delta_rule(
     elif table.chunk_size > LARGEST_CHUNK:
         beyond_kernel = f"the chunk size is {table.chunk_size}, and the kernel takes {LARGEST_CHUNK}"
     operands = (query, key, value, log_decay, beta, table, states)
-    return run_chosen(kernels, xla.delta_rule, gpu.delta_rule, operands, beyond_kernel=beyond_kernel)
+    kernel = partial(gpu.delta_rule, mosaic=kernels != "triton")
+    return run_chosen(kernels, xla.delta_rule, kernel, operands, beyond_kernel=beyond_kernel)

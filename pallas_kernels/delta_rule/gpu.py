@@ -17,13 +17,15 @@ from pallas_kernels.tiles import (
     DeltaTiles,
     MosaicScanTiles,
     MosaicSolveTiles,
+    TunableTiles,
     delta_tiles,
+    on_mosaic,
     target_generation,
 )
-from pallas_kernels.tuned import timed_tiles
+from pallas_kernels.tuned import chosen_tiles
 
 
-@partial(jax.jit, static_argnames=["tiles", "interpret"])
+@partial(jax.jit, static_argnames=["tiles", "interpret", "mosaic"])
 def delta_rule(
     query: Float[Array, "tokens key_heads key_size"],
     key: Float[Array, "tokens key_heads key_size"],
@@ -34,21 +36,22 @@ def delta_rule(
     states: Float[Array, "slots value_heads key_size value_size"],
     *,
     interpret: bool,
-    tiles: DeltaTiles | None = None,
+    mosaic: bool = True,
+    tiles: TunableTiles | None = None,
 ) -> tuple[Float[Array, "tokens value_heads value_size"], Float[Array, "slots value_heads key_size value_size"]]:
     """Each back end is imported only if its tiles are chosen, since a release of jax may lack either."""
     if value.size == 0:
         return jnp.zeros(value.shape, jnp.float32), states
     (tokens, _, value_size), key_size = value.shape, key.shape[2]
     narrow = query.dtype == key.dtype == value.dtype and query.dtype.itemsize == 2
-    if tiles is None:
+    if tiles is None and table.chunk_size != LARGEST_CHUNK:
+        tiles = delta_tiles(target_generation(), 2 if narrow else 4, table.chunk_size)
+    elif tiles is None:
         # The number of tokens has no say, since exact mode needs the same rounding in packs of every length.
-        timed = timed_tiles("delta rule", (key_size, value_size), query.dtype.name if narrow else "float32")
-        built_in = delta_tiles(target_generation(), 2 if narrow else 4, table.chunk_size)
-        tiles = timed if isinstance(timed, DeltaTiles) and table.chunk_size == LARGEST_CHUNK else built_in
-    if tokens < table.chunk_size and (
-        isinstance(tiles.solve, MosaicSolveTiles) or isinstance(tiles.scan, MosaicScanTiles)
-    ):
+        sizes, dtype = (key_size, value_size), query.dtype.name if narrow else "float32"
+        tiles = chosen_tiles("delta rule", sizes, dtype, tokens=0, heads=0, mosaic=mosaic, interpret=interpret)
+    assert isinstance(tiles, DeltaTiles)
+    if tokens < table.chunk_size and on_mosaic(tiles):
         # Mosaic copies whole chunks, and refuses an array that is smaller than a copy.
         query, key, value, log_decay, beta, ends = jax.tree.map(
             lambda x: jnp.pad(x, [(0, table.chunk_size - tokens), *[(0, 0)] * (x.ndim - 1)]),

@@ -2,7 +2,6 @@
 
 from pallas_kernels.check.cases import Case
 from pallas_kernels.tiles import (
-    LARGEST_CHUNK,
     AttentionTiles,
     Generation,
     MosaicAttentionTiles,
@@ -11,8 +10,8 @@ from pallas_kernels.tiles import (
     ScanTiles,
     SolveTiles,
     TunableTiles,
-    attention_tiles,
-    delta_tiles,
+    built_in_tiles,
+    mosaic_takes,
 )
 
 TUNED_CASES = (
@@ -28,17 +27,8 @@ _MOSAIC_ATTENTION = [(1, 64, 2, False), (2, 64, 2, False), (2, 64, 2, True)]
 _MOSAIC_SMALL_HEADS = [(2, 64, 4, True), (2, 128, 2, True)]
 
 
-def mosaic_takes(case: Case) -> bool:
-    """Mosaic's kernels work on squares of 64. Its delta rule has no spare terms, so it needs float16's 11 bits."""
-    if case.operation == "attention":
-        return case.dtype != "float32" and case.sizes[0] % 64 == 0
-    return case.dtype == "float16" and all(size % 64 == 0 for size in case.sizes)
-
-
 def built_in(case: Case, generation: Generation, tokens: int) -> TunableTiles:
-    if case.operation == "attention":
-        return attention_tiles(generation, 2, case.sizes[0], tokens)
-    return delta_tiles(generation, 2, LARGEST_CHUNK)
+    return built_in_tiles(generation, *case[:3], tokens)
 
 
 def attention_candidates(case: Case, generation: Generation) -> list[AttentionTiles | MosaicAttentionTiles]:
@@ -57,4 +47,4 @@ def scan_candidates(case: Case, generation: Generation) -> list[ScanTiles | Mosa
 
 
 def _has_mosaic(case: Case, generation: Generation) -> bool:
-    return generation == "hopper" and mosaic_takes(case)
+    return generation == "hopper" and mosaic_takes(*case[:3])

@@ -8,6 +8,7 @@ from cyclopts import Parameter, validators
 
 from omnijax.errors import OmnijaxError
 from omnijax.files import check_writable
+from omnijax.settings import Kernels
 
 FEWEST_TUNED_TOKENS = 64
 GPU_TOKENS = (128, 1024, 4096)
@@ -21,7 +22,7 @@ def bench_kernels(
     *,
     tokens: Tokens = None,
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
-    kernels: Literal["auto", "pallas", "xla", "interpret"] = "auto",
+    kernels: Kernels = "auto",
     tune: Annotated[bool, Parameter(negative="")] = False,
 ) -> None:
     """Time each kernel beside the XLA version and cuDNN attention, with the heads of a 4B model.
@@ -77,7 +78,7 @@ def _tune(counts: Sequence[int], dtype: str, kernels: str) -> None:
         times = (f"{1e6 * own:.0f} ({1e6 * usual:.0f})" for own, usual in timed.seconds.values())
         print(f"  {tiles}: {f'left out, since {timed.problem}' if timed.problem else ', '.join(times)}", flush=True)
 
-    if dtype == "float32" or kernels in ("xla", "interpret"):
+    if dtype == "float32" or kernels not in ("auto", "pallas"):
         raise OmnijaxError("--tune times the 16-bit kernels on a GPU: leave out --dtype and --kernels")
     if why := unusable_because(gpus := visible_gpus()):
         raise OmnijaxError(f"--tune needs a GPU that runs the kernels: {why}")

@@ -28,7 +28,7 @@ def doctor(
     from omnijax.synthetic.exactness import WITH_EXPERTS, exact_mode_differences
     from pallas_kernels.check.gpus import compiler_versions, visible_gpus
     from pallas_kernels.check.verdict import examine
-    from pallas_kernels.tiles import target_generation
+    from pallas_kernels.tiles import has_mosaic, target_generation
 
     versions = {"python": platform.python_version(), "omnijax": __version__, "flax": version("flax")}
     _section("Versions", versions | compiler_versions())
@@ -43,7 +43,10 @@ def doctor(
         devices[f"jax {device}"] = device.device_kind + (f", {limit / 2**30:.1f} GiB for jax" if limit else "")
     _section("Devices", devices)
 
-    chosen = {"xla": "xla", "interpret": "interpret"}.get(verdict.kernels, f"pallas, tiles for {target_generation()}")
+    chosen: str = verdict.kernels
+    if chosen not in ("xla", "interpret"):
+        mosaic = chosen != "triton" and has_mosaic(target_generation())
+        chosen = f"pallas on {'Mosaic and ' * mosaic}Triton, tiles for {target_generation()}"
     lines = {"chosen": chosen, "dtype": hardware.numerics.dtype} | ({"why": verdict.reason} if verdict.reason else {})
     for case, error, problem in verdict.findings:
         lines[case] = f"FAILED: {problem}" if problem else f"ok, within {error:.1e} of XLA"

@@ -1,11 +1,15 @@
 import jax
 import pytest
 
-from pallas_kernels.attention import gpu as attention
-from pallas_kernels.check.cases import Case
-from pallas_kernels.delta_rule import gpu as delta_rule
-from pallas_kernels.tiles import DeltaTiles, MosaicAttentionTiles, MosaicScanTiles, MosaicSolveTiles, target_generation
-from pallas_kernels.tuning.candidates import mosaic_takes
+from pallas_kernels import tuned
+from pallas_kernels.tiles import (
+    DeltaTiles,
+    MosaicAttentionTiles,
+    MosaicScanTiles,
+    MosaicSolveTiles,
+    mosaic_takes,
+    target_generation,
+)
 
 BACK_ENDS = ["xla", "interpret", "pallas"]
 MOSAIC = [pytest.param(f"mosaic-{way}", marks=pytest.mark.slow) for way in ("interpret", "pallas")]
@@ -36,14 +40,13 @@ def kernels(request, monkeypatch):
         pytest.skip("needs a newer jax: run `make test-mosaic`")
 
     def timed_tiles(operation, sizes, dtype, lines=0):
-        if not mosaic_takes(Case(operation, sizes, dtype)):
+        if not mosaic_takes(operation, sizes, dtype):
             pytest.skip("Mosaic does not take this shape")
         return MOSAIC_TILES[operation]
 
-    for module in (attention, delta_rule):
-        monkeypatch.setattr(module, "timed_tiles", timed_tiles if mosaic else lambda *_: None)
+    monkeypatch.setattr(tuned, "timed_tiles", timed_tiles if mosaic else lambda *_: None)
     with on_mosaic(bool(mosaic)):
-        yield way
+        yield "triton" if request.param == "pallas" else way
 
 
 @pytest.fixture

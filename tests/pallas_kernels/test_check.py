@@ -106,6 +106,22 @@ def test_a_failure_falls_back_to_xla_says_why_and_is_not_remembered(machine, cod
     assert machine.children() == 2
 
 
+def test_where_mosaic_fails_triton_is_tried_before_xla(machine, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.tiles.MOSAIC_JAX", (0,))
+    machine.gpus = [Gpu("NVIDIA H200", (9, 0), 13000)]
+    machine.child(WRONG)
+    assert usable_kernels("auto")[0] == "xla"
+
+    machine.child(f"exec({PASSED!r} if sys.argv[1] == 'triton' else {WRONG!r})")
+    kernels, why = usable_kernels("auto")
+
+    assert kernels == "triton"
+    assert why.endswith("with Mosaic's, they failed their check (attention): it differs by 3")
+    assert usable_kernels("triton") == ("triton", None)
+    assert usable_kernels("auto")[0] == "triton"
+    assert machine.children() == 5
+
+
 def test_a_child_that_hangs_is_ended(machine, monkeypatch):
     monkeypatch.setattr(check, "TIMEOUT_SECONDS", 0.2)
     machine.child("time.sleep(60)")

@@ -98,8 +98,8 @@ def test_operands_that_do_not_fit_together_are_refused_by_name():
         masked_attention(query, key, value, ranges, Pages(pages.keys, pages.values[:, :32], pages.table))
     with pytest.raises((ValueError, TypeError), match="states"):
         gated_delta_rule(*case.inputs[:5], case.table, case.inputs[5][:, 1:])
-    with pytest.raises((ValueError, TypeError), match="triton"):
-        masked_attention(query, key, value, ranges, kernels="triton")
+    with pytest.raises((ValueError, TypeError), match="cuda"):
+        masked_attention(query, key, value, ranges, kernels="cuda")
 
 
 def test_sizes_beyond_the_kernels_run_on_xla_or_are_refused():

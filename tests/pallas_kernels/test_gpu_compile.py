@@ -52,7 +52,7 @@ def assert_fits(program, launches, target, dtype, label):
 
 
 def check_attention(target, operands, *, exact=False):
-    program = compile_for(mesh_of(target), jit(partial(masked_attention, exact=exact)), *operands)
+    program = compile_for(mesh_of(target), jit(partial(masked_attention, exact=exact, kernels="triton")), *operands)
     tokens, _, size = operands[0].shape
     assert_fits(program, {"masked_attention": 1}, target, operands[0].dtype, f"{tokens=} {size=} {exact=}")
     # Room for the lists of tiles, but for no copy of the keys or of a pool.
@@ -60,7 +60,9 @@ def check_attention(target, operands, *, exact=False):
 
 
 def check_delta_rule(target, operands):
-    program = compile_for(mesh_of(target), jit(gated_delta_rule, donate_argnums=6), *operands)
+    program = compile_for(
+        mesh_of(target), jit(partial(gated_delta_rule, kernels="triton"), donate_argnums=6), *operands
+    )
     key, *_, table, states = operands
     label = f"tokens={key.shape[0]} size={key.shape[2]} chunk={table.chunk_size}"
     assert_fits(program, {"delta_solve": 1, "delta_scan": 1}, target, key.dtype, label)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -22,6 +23,7 @@ from pallas_kernels.tiles import (
     ScanTiles,
     SolveTiles,
     attention_tiles,
+    on_mosaic,
     target_device,
 )
 from pallas_kernels.tuned import Choice, store_choices, timed_tiles
@@ -39,6 +41,8 @@ DELTA, ATTENTION = TUNED_CASES[:2]
 
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
+    """The built-in tiles are Triton's here, whichever jax is installed."""
+    monkeypatch.setattr("pallas_kernels.tiles.MOSAIC_JAX", (99,))
     monkeypatch.setenv("OMNIJAX_TILES", str(tmp_path / "tiles.json"))
     return tmp_path / "tiles.json"
 
@@ -138,6 +142,36 @@ def test_tuned_tiles_reach_the_delta_rule():
     _, scan = grids(lambda *x: gated_delta_rule(*x, kernels="interpret"), *operands)
 
     assert scan[0] == 112 // 16
+
+
+@pytest.mark.parametrize(
+    ("device", "case", "options", "expected"),
+    [
+        ("NVIDIA H200", ATTENTION, {}, True),
+        ("NVIDIA H100 80GB HBM3", DELTA, {}, True),
+        ("NVIDIA H200", ATTENTION, {"mosaic": False}, False),
+        ("NVIDIA H200", DELTA, {"interpret": True}, False),
+        ("NVIDIA H200", DELTA._replace(dtype="bfloat16"), {}, False),
+        ("NVIDIA H200", ATTENTION._replace(dtype="float32"), {}, False),
+        ("NVIDIA H200", ATTENTION._replace(sizes=(72,)), {}, False),
+        ("NVIDIA A100", ATTENTION, {}, False),
+    ],
+)
+def test_mosaic_is_built_in_wherever_it_can_run(monkeypatch, device, case, options, expected):
+    monkeypatch.setattr("pallas_kernels.tiles.MOSAIC_JAX", (0,))
+    monkeypatch.setattr("pallas_kernels.tiles.target_device", lambda: device)
+
+    tiles = tuned.chosen_tiles(*case[:3], tokens=512, heads=16, **{"mosaic": True, "interpret": False} | options)
+
+    assert on_mosaic(tiles) == expected
+
+
+def test_tuned_tiles_of_mosaic_are_passed_over_when_only_triton_is_wanted():
+    store_choices(target_device(), [attention_choice(100, MOSAIC, size=256)])
+
+    chosen = partial(tuned.chosen_tiles, *ATTENTION[:3], tokens=64, heads=2, interpret=False)
+
+    assert (chosen(mosaic=True), on_mosaic(chosen(mosaic=False))) == (MOSAIC, False)
 
 
 def test_the_start_up_check_tries_every_tuned_tile_and_forgets_a_pass_when_they_change():
