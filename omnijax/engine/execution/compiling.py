@@ -3,7 +3,10 @@
 import threading
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, TypeVar
+
+from omnijax.engine.execution.exporting import traces_apart
 
 T = TypeVar("T")
 Steps = Generator[Future[Any] | None, None, T]
@@ -24,11 +27,11 @@ in_background = _background.submit
 
 
 def compile_ahead(program: Any, *arguments: Any) -> None:
-    """Threads compile side by side, but trace one at a time.
+    """Threads compile side by side, but trace one at a time, unless other processes trace for them.
 
     Tracing holds the GIL, so several at once would all finish late, and would starve the thread that answers requests.
     """
-    with _tracing:
+    with nullcontext() if traces_apart() else _tracing:
         lowered = program.lower(*arguments)
     lowered.compile()
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from omnijax.engine.cache.results import Features
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS, Steps, awaited, compile_ahead, in_background
+from omnijax.engine.execution.exporting import call_traced_once
 from omnijax.engine.execution.flat import Flat
 from omnijax.engine.planning.buckets import ladder
 from omnijax.engine.planning.layout import PictureCells
@@ -120,7 +121,12 @@ def _tower(
     return _merge(merger, x, patches, numerics)
 
 
-_whole_tower = jax.jit(_tower, static_argnames="numerics", compiler_options=COMPILER_OPTIONS)
+@partial(jax.jit, static_argnames="numerics", compiler_options=COMPILER_OPTIONS)
+def _whole_tower(
+    embeddings: Flat, blocks: list[Flat], merger: Flat, pixels: Table, grid: Table, numerics: Numerics
+) -> Features:
+    run = _tower if numerics.mesh else partial(call_traced_once, _tower)
+    return run(embeddings, blocks, merger, pixels, grid, numerics=numerics)
 
 
 @_program

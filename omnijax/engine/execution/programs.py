@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS
+from omnijax.engine.execution.exporting import call_traced_once
 from omnijax.engine.execution.flat import Flat, Integers
 from omnijax.engine.execution.logits import picked_logits
 from omnijax.engine.execution.memory import Memory, scratch_store, to_devices, to_host
@@ -70,6 +71,31 @@ def run_block(
     numerics: Numerics,
 ) -> tuple[Float[Array, " numbers"] | Integers, Memory]:
     """The first block also embeds, and only the last one's numbers count. Any other `Fixed` one returns `integers`."""
+    fixed, mesh = isinstance(first_layer, Fixed), numerics.mesh
+    run = partial(call_traced_once, _run_block) if fixed and not mesh else _run_block
+    numbers, lines, *store = run(block, ends, memory, integers, first_layer, config=config, numerics=numerics)
+    result = numbers if len(numbers) else integers
+    if mesh:  # They must leave as they came, or the next call would compile again, and copy them.
+        result, lines = jax.tree.map(partial(kept_whole, mesh=mesh), (result, lines))
+        store = map(lax.with_sharding_constraint, store, store_shardings(mesh, store))
+    elif fixed and len(numbers):
+        # The copy comes last, or it would push what follows it out of the command buffer.
+        numbers, lines, store = lax.optimization_barrier((numbers, lines, store))
+        result = to_host(numbers)
+    return result, Memory(Store(*store), lines)
+
+
+def _run_block(
+    block: Flat,
+    ends: Flat,
+    memory: Memory,
+    integers: Integers,
+    first_layer: Int[Array, ""] | int | Fixed,
+    *,
+    config: DecoderConfig,
+    numerics: Numerics,
+) -> tuple[Array, ...]:
+    """Give the numbers, the lines and the store's pools. A `Fixed` block that is not the last has no numbers."""
     (pack, readout), (embedding, norm, output) = integers.tables(), ends.modules()
     layers = [layer.modules() for layer in block.modules()]
     start = first_layer.layer if isinstance(first_layer, Fixed) else first_layer
@@ -94,19 +120,12 @@ def run_block(
 
     last = start + len(layers) == len(config.layer_types)
     if isinstance(first_layer, Fixed):
-        result, x = finish(x) if last else (integers, feed_forward(layers[-1], x, numerics))
+        result, x = finish(x) if last else (jnp.zeros(0), feed_forward(layers[-1], x, numerics))
     else:
         result, x = _either(last, finish, go_on, x)
     # A GPU would run a slice's update on a stream of its own, outside the command buffer, but not a scatter.
     lines = memory.lines.at[jnp.arange(len(x))].set(x, unique_indices=True, mode="promise_in_bounds")
-    if mesh := numerics.mesh:  # They must leave as they came, or the next call would compile again, and copy them.
-        result, lines = jax.tree.map(partial(kept_whole, mesh=mesh), (result, lines))
-        store = Store(*map(lax.with_sharding_constraint, store, store_shardings(mesh, store)))
-    elif isinstance(first_layer, Fixed) and last:
-        # The copy comes last, or it would push what follows it out of the command buffer.
-        result, lines, store = lax.optimization_barrier((result, lines, store))
-        result = to_host(result)
-    return result, Memory(store, lines)
+    return result, lines, *store
 
 
 def _either(condition: Any, if_true: Any, if_false: Any, x: Array) -> Any:
