@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 
 from benchmarks.measuring import Log, alternate, medians, parser, positive, random_tokens, row_of, time_cold, timed
+from omnijax.engine.execution.compiling import COMPILER_OPTIONS
 from omnijax.model.config import ExpertsConfig
 from omnijax.model.decoder import Decoder
 from omnijax.model.layers import Linear
@@ -52,7 +53,10 @@ class BareProducts:
         kinds = {shapes: [(draw(tokens, shape[0]), draw(*shape)) for shape in shapes] for shapes in set(layers)}
         self._operands = [kinds[shapes] for shapes in layers]
         precision = "highest" if dtype == "float32" else None
-        self._multiply = jax.jit(lambda pairs: [jnp.dot(*pair, precision=precision) for pair in pairs])
+        # With these options a GPU uses cuBLAS, which is twice as fast here as the products that XLA would generate.
+        self._multiply = jax.jit(
+            lambda pairs: [jnp.dot(*pair, precision=precision) for pair in pairs], compiler_options=COMPILER_OPTIONS
+        )
         self.parameters = sum(inputs * outputs for shapes in layers for inputs, outputs in shapes)
 
     def run(self) -> None:

@@ -1,5 +1,6 @@
 """The kernels are built from a launch, masked access to tiles of a matrix, and products of a stated accuracy."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +73,11 @@ def leading(start: Array | int, size: int, count: Array | int) -> Span:
     return Span(start, size, lax.iota(jnp.int32, size) < count)
 
 
+def part_of(whole: int, size: int, index: Array) -> Span:
+    """Cut `whole` places into spans of `size`, and give one of them. The last may overhang."""
+    return leading(index * size, size, whole - index * size if whole % size else size)
+
+
 def load(ref: Ref, *index: Span | Array | int) -> Array:
     """Places that are not valid read as zeros."""
     slices, mask = _access(index)
@@ -83,6 +89,18 @@ def gather(ref: Ref, rows: Int[Array, " rows"], wanted: Bool[Array, " rows"], co
     _, mask = _access([Span(0, len(rows), wanted), columns])
     places = columns.start + lax.iota(jnp.int32, columns.size)
     return plt.load(ref.at[rows[:, None], places[None, :]], mask=mask, other=0)
+
+
+def scatter(ref: Ref, rows: Int[Array, " rows"], wanted: Bool[Array, " rows"], columns: Span, value: Array) -> None:
+    """Store to the same columns of any rows, which must differ where they are wanted."""
+    _, mask = _access([Span(0, len(rows), wanted), columns])
+    places = columns.start + lax.iota(jnp.int32, columns.size)
+    # The interpreter writes the old values back where the mask is off, so those places must lie outside the array.
+    rows, places = (
+        jnp.where(wanted, rows, ref.shape[0]),
+        places if columns.valid is None else jnp.where(columns.valid, places, ref.shape[1]),
+    )
+    plt.store(ref.at[rows[:, None], places[None, :]], value.astype(ref.dtype), mask=mask)
 
 
 def store(ref: Ref, *index: Span | Array | int, value: Array) -> None:
@@ -143,6 +161,10 @@ def product(
         # The tensor cores truncate as they add, which float32 accuracy cannot afford on a large running sum.
         return onto + sum(parts, start=next(parts))
     return sum(parts, start=next(parts) if onto is None else onto)
+
+
+def silu(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    return x / (1 + jnp.exp2(x * -math.log2(math.e)))
 
 
 def barrier(*, interpret: bool) -> None:

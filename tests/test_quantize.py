@@ -16,8 +16,8 @@ from omnijax.calibration import Calibration
 from omnijax.checkpoints import weights
 from omnijax.errors import OmnijaxError
 from omnijax.loading import load_model
-from omnijax.model.eight_bits import EightBits, eight_bit_products, quantized
-from omnijax.model.numerics import FLOAT32, Numerics
+from omnijax.model.eight_bits import EightBits, quantized
+from omnijax.model.numerics import FLOAT32, Numerics, kernel_products
 from omnijax.research.scoring.identity import weights_digest
 from omnijax.research.training.trainable import Trainable
 from omnijax.runner import Runner
@@ -38,7 +38,7 @@ def eight_bits(weight):
     matrix = EightBits(*weight.shape)
     for parameter, array in zip((matrix.values, matrix.scales), quantized(weight), strict=True):
         parameter.set_value(array)
-    return lambda x, numerics=FLOAT32: eight_bit_products(jnp.asarray(x), [matrix], numerics, jnp.float32)[0]
+    return lambda x, numerics=FLOAT32: kernel_products(jnp.asarray(x), [matrix.operand()], numerics, jnp.float32)[0]
 
 
 def operands(inputs, lines=9):

@@ -52,8 +52,7 @@ class WarmUp:
     def run(self, *, leave_finer: bool = False) -> None:
         """With `leave_finer`, compile only the first buckets. The engine pads to those until the others are ready."""
         engine, programs = self._engine, self._programs()
-        # In exact mode a picture's bucket must never change.
-        if leave_finer and self._threads > 1 and engine.tuning.first_buckets and not engine.buckets.exact:
+        if leave_finer and self._threads > 1 and engine.tuning.first_buckets:
             self._left = [program for program in programs if not program.first]
         with _without_collecting(), ThreadPoolExecutor(self._threads) as threads:
             list(threads.map(_Program.run, [program for program in programs if program not in self._left]))
@@ -86,7 +85,11 @@ class WarmUp:
         packs = [_Program(size, self._compile_pack, engine.sizes.missing, size in first) for size in self._sizes]
         pictures = [
             _Program(
-                size, partial(executor.compile_picture, key), encoder.compiling, size in map(encoder.bucket, first)
+                size,
+                partial(executor.compile_picture, key),
+                encoder.compiling,
+                # In exact mode a picture's bucket must never change.
+                first=engine.buckets.exact or size in map(encoder.bucket, first),
             )
             for key, encoder in executor.encoders.items()
             for size in sorted({encoder.bucket(count) for count in range(1, self.largest + 1)})

@@ -11,12 +11,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
-from omnijax.model.layers import Linear, SharedInput, cos_sin_of, rotate
+from omnijax.model.layers import Linear, SharedInput, cos_sin_of
 from omnijax.model.norms import RMSNorm
 from omnijax.model.numerics import Numerics, tokenwise
 from omnijax.model.pack import NOTHING, Pack, Store
 from omnijax.model.sharding import BY_HEADS, PAGES_BY_HEADS, WHOLE, HeadSplit, on_each_device
 from pallas_kernels import KeyRanges, Pages, masked_attention
+from pallas_kernels.rotary_heads.api import rotary_heads
+from pallas_kernels.rotary_heads.operands import Heads, Pools
+from pallas_kernels.rotary_heads.xla import keep
 from pallas_kernels.tables import PAGE_SIZE
 
 
@@ -39,37 +42,35 @@ class Attention(SharedInput):
         self, x: Float[Array, "tokens width"], pack: Pack, store: Store, cache_layer: Int[Array, ""], numerics: Numerics
     ) -> tuple[Float[Array, "tokens width"], Store]:
         """`cache_layer` counts the attention layers below this one."""
-        config = self.config
-        cos_sin = tokenwise(partial(rotary_cos_sin, config), numerics, pack.positions)
-        query, key, value, gate = tokenwise(partial(self._project, numerics=numerics), numerics, x, cos_sin)
+        config, dtype = self.config, numerics.activation_dtype
+        heads = Heads(config.heads, config.kv_heads, config.head_size, self.q_proj.outputs // config.heads)
+        projected = tokenwise(partial(self.project, numerics=numerics, dtype=dtype, uncut=True), numerics, x)
+        gate = projected[0][:, : self.q_proj.outputs].reshape(len(x), config.heads, -1)[..., config.head_size :]
+        # The pages are written before they are read, so that no older version of a pool has to stay alive.
+        page, offset = jnp.divmod(pack.page_places, PAGE_SIZE)
+        places = (page * config.attention_layers + cache_layer) * PAGE_SIZE + offset
+        pools = Pools(store.keys, store.values, jnp.where(pack.page_places == NOTHING, NOTHING, places))
+        query, key, value, written = rotary_heads(
+            projected[:1] if projected[0].shape[1] > self.q_proj.outputs else projected,
+            tokenwise(partial(rotary_cos_sin, config), numerics, pack.positions),
+            jnp.stack([self.q_norm.gain(), self.k_norm.gain()]) if config.query_key_norm else None,
+            pools if len(store.keys) and not numerics.mesh else None,
+            heads=heads,
+            dtype=dtype,
+            eps=config.norm_eps,
+            exact=numerics.tiled,
+            kernels=numerics.unsplit_kernels,
+        )
         split = HeadSplit(config.kv_heads, config.heads, numerics.devices)
-        query, key, value = split.users(query), split.keys(key), split.keys(value)
-        pages = None
+        query, key, value, pages = split.users(query), split.keys(key), split.keys(value), None
         if len(store.keys):
-            # The pages are written before they are read, so that no older version of a pool has to stay alive.
-            page, offset = jnp.divmod(pack.page_places, PAGE_SIZE)
-            page = jnp.where(pack.page_places == NOTHING, len(store.keys), page * config.attention_layers + cache_layer)
-            store = store._replace(
-                keys=store.keys.at[page, offset].set(key, mode="drop"),
-                values=store.values.at[page, offset].set(value, mode="drop"),
+            keys, values, _ = written or keep(pools, key, value)
+            store = store._replace(keys=keys, values=values)
+            pages = Pages(
+                keys, values, pack.pages._replace(page=pack.pages.page * config.attention_layers + cache_layer)
             )
-            table = pack.pages._replace(page=pack.pages.page * config.attention_layers + cache_layer)
-            pages = Pages(store.keys, store.values, table)
         mixed = attend(query, key, value, pack.ranges, pages, numerics)[:, : config.heads]
         return tokenwise(partial(self._output, numerics=numerics), numerics, mixed, gate), store
-
-    def _project(self, x: Array, cos_sin: Array, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
-        config = self.config
-        projected, key, value = self.project(x, numerics, numerics.activation_dtype)
-        projected, key = projected.reshape(len(x), config.heads, -1), key.reshape(len(x), config.kv_heads, -1)
-        query, gate = projected[..., : config.head_size], projected[..., config.head_size :]
-        query, key, value = query.astype(jnp.float32), key.astype(jnp.float32), value.reshape(key.shape)
-        if config.query_key_norm:
-            query, key = self.q_norm(query), self.k_norm(key)
-        query, key, value = (
-            part.astype(numerics.activation_dtype) for part in (rotate(query, cos_sin), rotate(key, cos_sin), value)
-        )
-        return query, key, value, gate
 
     def _output(self, mixed: Array, gate: Array, numerics: Numerics) -> Array:
         if self.config.output_gate:

@@ -1,5 +1,7 @@
 """This is the Qwen3.5 text decoder. The other backbones are configurations of it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -37,16 +39,17 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Float[Array, "tokens width"], Store]:
         """`cache_layer` counts the layers of this type below this one."""
         mixer = self.self_attn if self.layer_type == "full_attention" else self.linear_attn
+        norm = partial(self.input_layernorm, numerics=numerics, read_as=numerics.dtype)
         with jax.named_scope(self.layer_type):
-            mixed, store = mixer(tokenwise(self.input_layernorm, numerics, x), pack, store, cache_layer, numerics)
+            mixed, store = mixer(tokenwise(norm, numerics, x), pack, store, cache_layer, numerics)
         return x + mixed, store
 
     def feed_forward(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
-        norm = self.post_attention_layernorm
+        norm = partial(self.post_attention_layernorm, numerics=numerics)
         with jax.named_scope("mlp"):
             if isinstance(self.mlp, MixtureOfExperts):
                 return x + self.mlp(tokenwise(norm, numerics, x), numerics)
-            return tokenwise(lambda x: x + self.mlp(norm(x), numerics), numerics, x)
+            return tokenwise(lambda x: x + self.mlp(norm(x, read_as=numerics.dtype), numerics), numerics, x)
 
 
 class Decoder(nnx.Module):

@@ -17,8 +17,7 @@ from omnijax.model.pack import NOTHING, SCRATCH_SLOTS, Pack, Store
 from omnijax.model.sharding import BY_HEADS, WHOLE, HeadSplit, on_each_device
 from pallas_kernels import gated_delta_rule
 from pallas_kernels.short_conv.api import short_conv
-from pallas_kernels.short_conv.operands import Heads, Past
-from pallas_kernels.short_conv.xla import earlier_lines
+from pallas_kernels.short_conv.operands import Heads, Past, Tails
 from pallas_kernels.tables import Table
 
 
@@ -70,8 +69,8 @@ class GatedDeltaNet(SharedInput):
         return output, store._replace(states=states, tails=tails)
 
     def _project(self, x: Array, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
-        # Rounding these to bfloat16 would add a sixth to the drift from float32, and save under 2 % of a pass.
-        projected, gate, decay, strength = self.project(x, numerics, jnp.float32, uncut=True)
+        projected, gate, *others = self.project(x, numerics, numerics.activation_dtype, uncut=True)
+        decay, strength = (part.astype(jnp.float32) for part in others)
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(decay + self.dt_bias[...])
         return projected, gate, log_decay, jax.nn.sigmoid(strength)
 
@@ -81,24 +80,25 @@ class GatedDeltaNet(SharedInput):
         """Give the queries, keys and values, and the store's tails with those that this pack keeps."""
         shape, reach = self.shape, self.shape.conv_width - 1
 
-        def past(history: Table) -> Past:
+        def spread(history: Table) -> Array:
             # A slot holds every layer's tail, so the slots of one layer lie that far apart.
             slot = (NOTHING - 1 - history) // max(reach, 1)
-            spread = jnp.where(history < NOTHING, history - slot * (self.layers - 1) * reach, history)
-            return Past(spread, tails, jnp.reshape(cache_layer * reach, 1))
+            return jnp.where(history < NOTHING, history - slot * (self.layers - 1) * reach, history)
 
-        if len(tails):
-            lines = (pack.tail_slots[:, None] * self.layers + cache_layer) * reach + jnp.arange(reach)
-            lines = jnp.where(pack.tail_slots[:, None] == NOTHING, len(tails), lines)
-            tails = tails.at[lines].set(earlier_lines(x, past(pack.tail_history)), mode="drop", unique_indices=True)
-        heads = Heads(shape.key_heads, shape.key_size, shape.value_heads, shape.value_size)
-        # XLA can split its own version over devices, but not a kernel.
-        kernels = "xla" if numerics.mesh else numerics.kernels
-        taps = self.conv1d.weight[...]
-        return short_conv(
-            x, past(pack.history), taps, heads=heads, dtype=numerics.fine_dtype, exact=numerics.exact, kernels=kernels
-        ), tails
+        slots = pack.tail_slots[:, None]
+        targets = jnp.where(slots == NOTHING, NOTHING, slots * self.layers * reach + jnp.arange(reach))
+        query, key, value, written = short_conv(
+            x,
+            Past(spread(pack.history), tails, jnp.reshape(cache_layer * reach, 1)),
+            self.conv1d.weight[...],
+            Tails(spread(pack.tail_history).ravel(), targets.ravel()) if len(tails) else None,
+            heads=Heads(shape.key_heads, shape.key_size, shape.value_heads, shape.value_size),
+            dtype=numerics.fine_dtype,
+            exact=numerics.exact,
+            kernels=numerics.unsplit_kernels,
+        )
+        return (query, key, value), jnp.asarray(written)
 
     def _output(self, output: Array, gate: Array, numerics: Numerics) -> Array:
-        gated = self.norm(output) * jax.nn.silu(gate.reshape(output.shape))
+        gated = self.norm(output, numerics) * jax.nn.silu(gate.reshape(output.shape).astype(jnp.float32))
         return self.out_proj(gated.reshape(len(gate), -1), numerics)

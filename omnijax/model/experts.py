@@ -1,5 +1,6 @@
 """In a mixture of experts, a router sends each token through a few of many small MLPs, beside one that all share."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,9 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
 from omnijax.model.layers import GatedMLP, Linear, random_weight
-from omnijax.model.numerics import FLOAT32, Numerics, tokenwise
+from omnijax.model.numerics import Numerics, addend, tokenwise
 from omnijax.model.sharding import AXIS, BY_EXPERTS, BY_HEADS, WHOLE, on_each_device
 from pallas_kernels.experts.api import routed_mlp
+from pallas_kernels.rounding import sum_in_order
 
 
 class Experts(nnx.Module):
@@ -57,12 +59,18 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens width"], numerics: Numerics) -> Float[Array, "tokens width"]:
         # The experts take all tokens at once even in exact mode, or every tile would read nearly all their matrices.
-        routed = self.experts(x, *tokenwise(self._route, numerics, x), numerics)
+        routed = self.experts(x, *tokenwise(partial(self._route, numerics=numerics), numerics, x), numerics)
         return tokenwise(partial(self._with_shared, numerics=numerics), numerics, x, routed)
 
-    def _route(self, x: Array) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
-        logits, chosen = lax.top_k(self.gate(x, FLOAT32), self.chosen)
-        return chosen, jax.nn.softmax(logits)
+    def _route(self, x: Array, numerics: Numerics) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
+        # The ordered product is the faster one here, since XLA's own would not use the tensor cores for float32.
+        router = replace(numerics, dtype="float32", exact=numerics.runs_kernels)
+        logits, chosen = lax.top_k(self.gate(x, router), self.chosen)
+        if not numerics.ordered:
+            return chosen, jax.nn.softmax(logits)
+        weights = jnp.exp(logits - logits[:, :1])
+        return chosen, weights / sum_in_order(weights)[:, None]
 
     def _with_shared(self, x: Array, routed: Array, numerics: Numerics) -> Array:
-        return routed.sum(1) + jax.nn.sigmoid(self.shared_expert_gate(x, FLOAT32)) * self.shared_expert(x, numerics)
+        share = jax.nn.sigmoid(self.shared_expert_gate(x, replace(numerics, dtype="float32")))
+        return routed.sum(1) + addend(share * self.shared_expert(x, numerics), numerics)

@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from omnijax.model.eight_bits import EightBits, eight_bit_products
-from omnijax.model.numerics import FLOAT32, Numerics, product
+from omnijax.model.eight_bits import EightBits
+from omnijax.model.numerics import FLOAT32, Numerics, kernel_products, product
 
 INITIAL_SCALE = 0.02
 
@@ -62,8 +61,9 @@ class Linear(nnx.Module):
 
 
 def _products(x: Array, linears: Sequence[Linear], numerics: Numerics, dtype: DTypeLike) -> list[Array]:
-    narrow = [linear.weight for linear in linears if isinstance(linear.weight, EightBits)]
-    results = iter(eight_bit_products(x, narrow, numerics, dtype) if narrow else [])
+    """`x` is rounded once for all the weights in 8 bits."""
+    narrow = [linear.weight.operand() for linear in linears if isinstance(linear.weight, EightBits)]
+    results = iter(kernel_products(x, narrow, numerics, dtype) if narrow else [])
     return [
         next(results) if isinstance(linear.weight, EightBits) else product(x, linear.matrix(), numerics, dtype)
         for linear in linears
@@ -94,10 +94,14 @@ class SharedInput(nnx.Module):
             part.weight = nnx.Param(matrix)
         self.joined = None
 
+    @property
+    def adapted(self) -> bool:
+        return any(part.lora is not None for part in self.projections())
+
     def project(
         self, x: Float[Array, "lines width"], numerics: Numerics, dtype: DTypeLike, *, uncut: bool = False
     ) -> list[Array]:
-        """With `uncut`, the first result may have the others' columns after its own, which spares a kernel a copy."""
+        """With `uncut`, the first result may be all of them side by side, which spares a kernel a copy."""
         parts = self.projections()
         if self.joined is None:
             products = _products(x, parts, numerics, dtype)
@@ -105,7 +109,7 @@ class SharedInput(nnx.Module):
             whole = product(x, self.joined[...], numerics, dtype)
             bounds = pairwise(accumulate((part.outputs for part in parts), initial=0))
             products = [whole[:, start:end] for start, end in bounds]
-            if uncut and parts[0].lora is None:
+            if uncut and not self.adapted:
                 products[0] = whole
         return [part.finish(y, x, numerics).astype(dtype) for part, y in zip(parts, products, strict=True)]
 
@@ -130,20 +134,14 @@ class GatedMLP(SharedInput):
         self.down_proj = Linear(inner, width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
+        narrow = isinstance(self.gate_proj.weight, EightBits)
+        if (narrow or numerics.ordered) and not self.adapted:
+            apart = (part.weight.operand() if narrow else part.matrix() for part in self.projections())
+            weights = [*apart] if self.joined is None else [self.joined[...]]
+            return self.down_proj(kernel_products(x, weights, numerics, numerics.dtype, gated=True)[0], numerics)
         gate, up = (part.astype(jnp.float32) for part in self.project(x, numerics, numerics.activation_dtype))
         return self.down_proj(jax.nn.silu(gate) * up, numerics)
 
 
 def cos_sin_of(angles: Float[Array, "tokens pairs"]) -> Float[Array, "tokens 2 pairs"]:
-    # Without the barrier, fusion would compute them again for every head.
-    return lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1))
-
-
-def rotate(
-    x: Float[Array, "tokens heads size"], cos_sin: Float[Array, "tokens 2 pairs"]
-) -> Float[Array, "tokens heads size"]:
-    """Apply the rotary embedding to the leading channels, with channel `i` paired with `i + pairs`."""
-    cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
-    pairs = cos_sin.shape[-1]
-    low, high, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+    return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)

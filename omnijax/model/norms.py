@@ -3,7 +3,12 @@
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from omnijax.model.numerics import FLOAT32, Numerics
+from pallas_kernels.rms_norm import xla
+from pallas_kernels.rms_norm.api import rms_norm
 
 
 class RMSNorm(nnx.Module):
@@ -12,8 +17,16 @@ class RMSNorm(nnx.Module):
         self.eps = eps
         self.offset = offset
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * (self.offset + self.weight[...])
+    def gain(self) -> Float[Array, " width"]:
+        return self.offset + self.weight[...]
+
+    def __call__(
+        self, x: Float[Array, "*batch width"], numerics: Numerics = FLOAT32, read_as: DTypeLike = jnp.float32
+    ) -> Float[Array, "*batch width"]:
+        """XLA fuses a later cast by itself. The kernel has to be told that its result will be `read_as` a dtype."""
+        if numerics.ordered:
+            return rms_norm(x, self.gain(), eps=self.eps, dtype=read_as, kernels=numerics.kernels)
+        return xla.rms_norm(x, self.gain(), eps=self.eps, dtype=jnp.float32)
 
 
 class LayerNorm(nnx.Module):

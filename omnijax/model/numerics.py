@@ -1,6 +1,6 @@
 """Say in which precision the model computes, and how its work on single tokens is made repeatable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +12,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import Kernels
 from pallas_kernels.loops import map_tokens
+from pallas_kernels.matrix_product.api import matrix_products
+from pallas_kernels.rounding import rounded
+from pallas_kernels.tiles import target_device
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,25 @@ class Numerics:
         return self.mesh.size if self.mesh else 1
 
     @property
+    def unsplit_kernels(self) -> Kernels:
+        """These run an operation that is not mapped over the devices by hand. XLA can split only its own version."""
+        return "xla" if self.mesh else self.kernels
+
+    @property
+    def runs_kernels(self) -> bool:
+        return self.unsplit_kernels != "xla" and (self.kernels != "auto" or target_device() != "cpu")
+
+    @property
+    def ordered(self) -> bool:
+        """In exact mode, kernels take every sum in a fixed order where they can run."""
+        return self.exact and self.runs_kernels
+
+    @property
+    def tiled(self) -> bool:
+        """Without those kernels, exact mode has XLA work on tiles of one size, in loops."""
+        return self.exact and not self.ordered
+
+    @property
     def precision(self) -> lax.Precision:
         """Float32 operands are multiplied in full, or as TF32 on a GPU when the rest is bfloat16 anyway."""
         return lax.Precision.HIGHEST if self.dtype == "float32" else lax.Precision.HIGH
@@ -56,7 +78,12 @@ def product(
     numerics: Numerics,
     result_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "lines outputs"]:
-    """The operands are float32 if either the weight or `numerics` is. The sum is always taken in float32."""
+    """The operands are float32 if either the weight or `numerics` is. The sum is always taken in float32.
+
+    The kernel has no TF32, so there `numerics` alone decides.
+    """
+    if numerics.ordered:
+        return kernel_products(x, [weight], numerics, result_dtype)[0]
     dtype = jnp.promote_types(weight.dtype, numerics.dtype)
     x, weight = x.astype(dtype), weight.astype(dtype)
     precision = numerics.precision if dtype == jnp.float32 else None
@@ -64,6 +91,27 @@ def product(
     return jnp.dot(x, weight, precision=precision, preferred_element_type=written).astype(result_dtype)
 
 
+def kernel_products(
+    x: Float[Array, "lines inputs"],
+    weights: Sequence[Any],
+    numerics: Numerics,
+    dtype: DTypeLike,
+    *,
+    gated: bool = False,
+) -> list[Float[Array, "lines _"]]:
+    return matrix_products(
+        x.astype(numerics.dtype), weights, dtype=dtype, gated=gated, kernels=numerics.unsplit_kernels
+    )
+
+
+def addend(value: Float[Array, "*shape"], numerics: Numerics) -> Float[Array, "*shape"]:
+    """Pass the float32 result of a multiplication through this before adding it to anything."""
+    return rounded(value) if numerics.ordered else value
+
+
 def tokenwise(function: Callable[..., Any], numerics: Numerics, *arrays: Any) -> Any:
-    """Apply a function that treats each token apart, in a way that exact mode can repeat bit for bit."""
-    return map_tokens(function, *arrays, exact=numerics.exact)
+    """Apply a function that treats each token apart, in a way that exact mode can repeat bit for bit.
+
+    If `numerics` is `ordered`, the function must leave no sum to XLA's choice: see `product`, `addend` and `RMSNorm`.
+    """
+    return map_tokens(function, *arrays, exact=numerics.tiled)

@@ -11,11 +11,13 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from omnijax.model.attention import attend
 from omnijax.model.config import VisionConfig
-from omnijax.model.layers import Embedding, Linear, cos_sin_of, rotate
+from omnijax.model.layers import Embedding, Linear, cos_sin_of
 from omnijax.model.norms import LayerNorm
 from omnijax.model.numerics import FLOAT32, Numerics
 from omnijax.model.sharding import HeadSplit
 from pallas_kernels import KeyRanges, tables
+from pallas_kernels.rotary_heads.api import rotary_heads
+from pallas_kernels.rotary_heads.operands import Heads
 
 ROPE_THETA = 10_000.0
 
@@ -104,10 +106,15 @@ class VisionAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "patches width"], patches: Patches, numerics: Numerics
     ) -> Float[Array, "patches width"]:
-        query, key, value = jnp.unstack(self.qkv(x, numerics).reshape(len(x), 3, self.heads, -1), axis=1)
-        parts = rotate(query, patches.cos_sin), rotate(key, patches.cos_sin), value
-        split = HeadSplit(self.heads, self.heads, numerics.devices)
-        query, key, value = (split.keys(part.astype(numerics.fine_dtype)) for part in parts)
+        size, split = x.shape[1] // self.heads, HeadSplit(self.heads, self.heads, numerics.devices)
+        parts = rotary_heads(
+            [self.qkv(x, numerics)],
+            patches.cos_sin,
+            heads=Heads(self.heads, self.heads, size, size),
+            dtype=numerics.fine_dtype,
+            kernels=numerics.unsplit_kernels,
+        )
+        query, key, value = map(split.keys, parts[:3])
         mixed = attend(query, key, value, patches.ranges, None, numerics)[:, : self.heads]
         return self.proj(mixed.reshape(x.shape), numerics)
 

@@ -81,15 +81,22 @@ def _kernel_cases(settings: Settings, decoder: DecoderConfig, vision: VisionConf
     """Every GPU that can run the kernels has bfloat16, so that is what `auto` means here."""
     numerics = Numerics("float32" if settings.dtype == "float32" else "bfloat16")
     cases = [Case("attention", (decoder.head_size,), numerics.activation_dtype, settings.exact)]
+    cases.append(Case("rotary", (decoder.head_size, decoder.rotary_size), numerics.activation_dtype))
+    if settings.exact:
+        cases += [Case("product", (), numerics.dtype), Case("norm", (decoder.width,), numerics.dtype)]
+    if settings.quantize:
+        cases.append(Case("8-bit product", (), numerics.dtype))
     if delta := decoder.delta:
         sizes = (delta.key_size, delta.value_size)
         for dtype in dict.fromkeys([numerics.fine_dtype, replace(numerics, for_gradients=True).fine_dtype]):
             cases += [Case("delta rule", sizes, dtype, settings.exact), Case("convolution", sizes, dtype)]
     if decoder.experts:
         cases.append(Case("experts", (decoder.width, decoder.experts.width), numerics.activation_dtype))
+        cases.append(Case("product", (), "float32"))
     if vision:
-        cases.append(Case("attention", (vision.width // vision.heads,), numerics.fine_dtype))
-    return cases
+        size = vision.width // vision.heads
+        cases += [Case("attention", (size,), numerics.fine_dtype), Case("rotary", (size, size), numerics.fine_dtype)]
+    return list(dict.fromkeys(cases))
 
 
 def _devices(needed: int) -> list[Any]:

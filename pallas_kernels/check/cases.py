@@ -6,9 +6,11 @@ from pallas_kernels.tiles import TunableTiles
 
 
 class Case(NamedTuple):
-    operation: Literal["attention", "delta rule", "convolution", "experts"]
+    operation: Literal[
+        "attention", "delta rule", "convolution", "rotary", "experts", "product", "8-bit product", "norm"
+    ]
     sizes: tuple[int, ...]
-    """These are the size of a head for attention, the outer and inner width for experts, or else a key and a value."""
+    """These are a head (and its rotated part), a key and a value, the outer and inner width, or a norm's width."""
     dtype: str
     exact: bool = False
     tiles: TunableTiles | None = None
@@ -18,7 +20,7 @@ class Case(NamedTuple):
     def name(self) -> str:
         sizes = " and ".join(map(str, dict.fromkeys(self.sizes)))
         tiles = f", {self.tiles}" if self.tiles else ""
-        return f"{self.operation}, size {sizes}, {self.dtype}{', exact' * self.exact}{tiles}"
+        return f"{self.operation}{f', size {sizes}' * bool(sizes)}, {self.dtype}{', exact' * self.exact}{tiles}"
 
 
 SUPPORTED_MODELS = (
@@ -38,6 +40,12 @@ SUPPORTED_MODELS = (
     Case("convolution", (128, 128), "float16"),
     Case("convolution", (128, 128), "bfloat16"),
     Case("convolution", (128, 128), "float32"),
+    Case("rotary", (256, 64), "bfloat16"),
+    Case("rotary", (72, 72), "float16"),
+    Case("product", (), "bfloat16"),
+    Case("product", (), "float32"),
+    Case("8-bit product", (), "bfloat16"),
+    Case("norm", (2560,), "bfloat16"),
     Case("experts", (2048, 512), "bfloat16"),
     Case("experts", (2048, 512), "float32"),
 )

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pallas_kernels.short_conv.operands import NO_LINE, Heads, Past
+from pallas_kernels.rotary_heads import operands as rotary
+from pallas_kernels.short_conv.operands import NO_LINE, Heads, Past, Tails
 from pallas_kernels.tables import PAGE_SIZE, ChunkTable, KeyRanges, Pages, PageTable, Segment, chunk_table
 
 
@@ -72,16 +73,36 @@ def delta_operands(
     return query, key, value, log_decay, beta, table, rng.standard_normal((2, heads[1], size, value_size), np.float32)
 
 
-def conv_operands(tree: Tree, heads: Heads, dtype: str, width: int = 4) -> tuple[np.ndarray, Past, np.ndarray]:
+def conv_operands(tree: Tree, heads: Heads, dtype: str, width: int = 4) -> tuple[np.ndarray, Past, np.ndarray, Tails]:
     """The state continues stored lines. There is no padding, because the convolution gives no zeros for it."""
     rng, reach = np.random.default_rng(0), width - 1
     rows = [np.r_[NO_LINE - 1 - np.arange(reach), : tree.state]]
     for end, length in zip(tree.state + np.cumsum(tree.branches, dtype=int), tree.branches, strict=True):
         rows.append(np.r_[rows[0][-reach:], end - length : end])
     history = np.concatenate([sliding_window_view(row[:-1], reach) for row in rows]).astype(np.int32)
-    stored, taps = (rng.standard_normal((lines, heads.channels), np.float32) / 2 for lines in (reach, width))
+    stored, taps = (rng.standard_normal((lines, heads.channels), np.float32) / 2 for lines in (2 * reach, width))
+    tails = Tails(history[1], np.arange(reach, 2 * reach, dtype=np.int32))
     x = rng.standard_normal((tree.real, heads.channels), np.float32).astype(jnp.dtype(dtype))
-    return x, Past(history, stored, np.zeros(1, np.int32)), taps
+    return x, Past(history, stored, np.zeros(1, np.int32)), taps, tails
+
+
+def rotary_operands(
+    tokens: int, heads: rotary.Heads, rotated: int, dtype: str
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray, rotary.Pools]:
+    """Every other token is kept, in no order."""
+    rng, pages = np.random.default_rng(0), -(-tokens // PAGE_SIZE)
+    projected = (rng.standard_normal((tokens, sum(heads.widths)), np.float32) / 2).astype(jnp.dtype(dtype))
+    angles = rng.uniform(0, 7, (tokens, rotated // 2)).astype(np.float32)
+    places = np.where(np.arange(tokens) % 2, -1, rng.permutation(tokens)).astype(np.int32)
+    keys, values = (jnp.full((pages, PAGE_SIZE, heads.kv_heads, heads.size), fill, dtype) for fill in (1, 2))
+    gains = rng.uniform(0.2, 0.6, (2, heads.size)).astype(np.float32)
+    return [projected], np.stack([np.cos(angles), np.sin(angles)], axis=1), gains, rotary.Pools(keys, values, places)
+
+
+def product_operands(lines: int, inputs: int, outputs: int, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(shape, np.float32) for shape in ((lines, inputs), (inputs, outputs)))
+    return x.astype(jnp.dtype(dtype)), (weight * inputs**-0.5 / 2).astype(jnp.dtype(dtype))
 
 
 def expert_operands(

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 
@@ -26,18 +27,26 @@ from pallas_kernels.check.samples import (
     delta_operands,
     expert_operands,
     key_ranges,
+    product_operands,
+    rotary_operands,
 )
 from pallas_kernels.delta_rule.gpu import delta_rule
 from pallas_kernels.experts.api import routed_mlp
+from pallas_kernels.matrix_product.api import matrix_products
+from pallas_kernels.matrix_product.eight_bits import Scaled, scaled_weight
+from pallas_kernels.rms_norm.api import rms_norm
+from pallas_kernels.rotary_heads import operands as rotary
+from pallas_kernels.rotary_heads.api import rotary_heads
 from pallas_kernels.short_conv.api import short_conv
 from pallas_kernels.short_conv.operands import Heads
-from pallas_kernels.tiles import on_mosaic
+from pallas_kernels.tiles import all_product_tiles, on_mosaic, target_generation
 from pallas_kernels.tuned import choices_for
 
 # This tree has whole and ragged tiles of both origins, a bidirectional span, branches, and NaN padding.
 TREE = Tree(state=150, branches=(1, 3, 65, 17), stored=130, padding=20, bidirectional=True)
 FLOAT32_TOLERANCE = 1e-4
-NARROW_TOLERANCES = {"attention": 0.016, "delta rule": 0.03, "convolution": 0.016, "experts": 0.016}
+NARROW_TOLERANCE = 0.016
+COARSER_TOLERANCES = {"delta rule": 0.03, "8-bit product": 0.03}
 EXPERT_TOKENS = (20, 40, 150)
 """Each of these counts gives the experts' tiles another size."""
 # Timing the XLA version's products would take far longer than the rest of the check.
@@ -51,7 +60,8 @@ class Trial(NamedTuple):
 
 
 def trial_of(case: Case) -> Trial:
-    tolerance = FLOAT32_TOLERANCE if case.dtype == "float32" else NARROW_TOLERANCES[case.operation]
+    fine = case.dtype == "float32" and case.operation != "8-bit product"
+    tolerance = FLOAT32_TOLERANCE if fine else COARSER_TOLERANCES.get(case.operation, NARROW_TOLERANCE)
     if case.operation == "attention":
         operands = attention_operands(TREE, (4, 2), case.sizes[0], case.dtype)
         attend = with_its_tiles(case)
@@ -60,6 +70,21 @@ def trial_of(case: Case) -> Trial:
         heads = Heads(2, case.sizes[0], 4, case.sizes[1])
         return Trial(
             partial(short_conv, heads=heads, dtype=case.dtype), conv_operands(TREE, heads, "float32"), tolerance
+        )
+    if case.operation == "rotary":
+        layout = rotary.Heads(4, 2, case.sizes[0], 2 * case.sizes[0])
+        return Trial(
+            partial(_rotary, heads=layout), rotary_operands(TREE.real, layout, case.sizes[1], case.dtype), tolerance
+        )
+    if case.operation == "norm":
+        x, gain = product_operands(TREE.real, case.sizes[0], 1, "float32")
+        return Trial(partial(rms_norm, eps=1e-6, dtype=case.dtype), (x, gain[:, 0] + 0.3), tolerance)
+    if case.operation in ("product", "8-bit product"):
+        x, weight = product_operands(TREE.real, 640, 832, case.dtype)
+        return Trial(
+            _with_every_tile,
+            (x, weight if case.operation == "product" else scaled_weight(jnp.asarray(weight))),
+            tolerance,
         )
     if case.operation == "experts":
         return Trial(
@@ -94,6 +119,25 @@ def with_tuned(cases: Sequence[Case]) -> list[Case]:
 
 def _with_and_without_pages(attend: Callable[..., Any], *operands: Any, kernels: Kernels) -> list[Any]:
     return [attend(*operands[:4], pages, kernels=kernels) for pages in (operands[4], None)]
+
+
+def _rotary(projected: list[Any], *operands: Any, heads: rotary.Heads, kernels: Kernels) -> Any:
+    return rotary_heads(projected, *operands, heads=heads, dtype=projected[0].dtype.name, eps=1e-6, kernels=kernels)
+
+
+def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
+    """The last result counts the values in which two tiles differ, since exact mode needs them to agree bit for bit."""
+    if kernels == "xla":
+        return [*(matrix_products(x, [weight], gated=gated, kernels=kernels) for gated in (False, True)), 0]
+    from pallas_kernels.matrix_product import triton
+
+    multiply = partial(triton.matrix_products, x, [weight], dtype=jnp.float32, interpret=kernels == "interpret")
+    every = all_product_tiles(target_generation(), 1 if isinstance(weight, Scaled) else x.dtype.itemsize)
+    results = [[multiply(gated=gated, tiles=tiles) for gated in (False, True)] for tiles in every]
+    return [
+        *results[0],
+        sum(jnp.sum(one != first) for own in results for [one], [first] in zip(own, results[0], strict=True)),
+    ]
 
 
 def _experts_at_each_size(x: Any, chosen: Any, shares: Any, *matrices: Any, kernels: Kernels) -> list[Any]:

@@ -42,8 +42,12 @@ def solve_chunks(
     (tokens, heads), key_size, chunks = beta.shape, key.shape[2], len(table.chunk_start)
     parts, lanes = key_size // SIDE, min(chunks, pl.cdiv(tiles.programs, heads))
     ends = jnp.full(tokens, tokens) if table.subtree_end is None else table.subtree_end
-    # These are read without a mask, so the last chunk needs room after it.
-    gates = jnp.pad(jnp.stack([log_decay.T, beta.T], dtype=jnp.float32), [(0, 0), (0, 0), (0, SIDE)])
+    # These are read without a mask, so the last chunk needs room after it. They are gathered, because XLA would
+    # answer a transpose by laying out the whole projection that they come from by columns.
+    lines = jnp.minimum(jnp.arange(tokens + SIDE), tokens - 1) * heads + jnp.arange(heads)[:, None]
+    gates = jnp.stack(
+        [gate.ravel().at[lines].get(mode="promise_in_bounds") for gate in (log_decay, beta)], dtype=jnp.float32
+    )
     square = partial(Square.request, dtype=key.dtype, interpret=interpret)
     shared = _Shared(
         [square() for _ in range(parts)],

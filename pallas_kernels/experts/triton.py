@@ -1,6 +1,5 @@
 """On a GPU, a program multiplies one tile of sorted tokens by some columns of its expert's matrix."""
 
-import math
 from functools import partial
 
 import jax.numpy as jnp
@@ -9,10 +8,12 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.experts.sorting import NOBODY, Sorted, sort_by_expert, unsort
+from pallas_kernels.experts.sorting import NOBODY, Sorted, sort_by_expert
 from pallas_kernels.experts.xla import MOST_LINES, lines_for
 from pallas_kernels.tiles import ExpertTiles, expert_tiles
-from pallas_kernels.triton_ops import Ref, Span, gather, launch, leading, load, product, split, store
+from pallas_kernels.triton_ops import Ref, Span, gather, launch, load, part_of, product, silu, split, store
+
+SUMMED_COLUMNS = 1024
 
 
 def routed_mlp(
@@ -30,7 +31,27 @@ def routed_mlp(
     order = sort_by_expert(chosen, len(down), lines)
     multiply = partial(_grouped_product, order=order, tiles=expert_tiles(x.dtype.itemsize), interpret=interpret)
     inner = multiply(x, gate_up, x.dtype, gated=True)
-    return unsort(multiply(inner, down, jnp.float32, gated=False), order.place, shares, exact=exact)
+    return launch(
+        _unsort,
+        ShapeDtypeStruct(x.shape, jnp.float32),
+        name="experts_sum",
+        grid=(pl.cdiv(x.shape[1], SUMMED_COLUMNS), len(x)),
+        warps=4,
+        stages=1,
+        interpret=interpret,
+    )(multiply(inner, down, x.dtype, gated=False), order.place, shares)
+
+
+def _unsort(results: Ref, places: Ref, shares: Ref, total: Ref) -> None:
+    """Sum some columns of one token's results by their shares, in the order of its choices."""
+    columns, token = part_of(total.shape[1], SUMMED_COLUMNS, pl.program_id(0)), pl.program_id(1)
+
+    def weighed(choice: int) -> Array:
+        place = load(places, token, choice)
+        own = load(results, jnp.maximum(place, 0), columns._replace(valid=columns.valid_where(place != NOBODY)))
+        return own.astype(jnp.float32) * load(shares, token, choice)
+
+    store(total, token, columns, value=sum(map(weighed, range(1, places.shape[1])), start=weighed(0)))
 
 
 def _grouped_product(
@@ -62,18 +83,19 @@ def _multiply(
     x: Ref, matrices: Ref, experts: Ref, tokens: Ref, result: Ref, *, gated: bool, columns: int, depth: int
 ) -> None:
     inputs, outputs, lines = x.shape[1], result.shape[1], tokens.shape[1]
-    first, tile = pl.program_id(0) * columns, pl.program_id(1)
+    own_columns, tile = part_of(outputs, columns, pl.program_id(0)), pl.program_id(1)
     expert = load(experts, tile)
 
     @pl.when(expert != NOBODY)
     def _() -> None:
         token = load(tokens, tile, Span(0, lines))
         own_lines = Span(tile * lines, lines, token != NOBODY)
-        own_columns = leading(first, columns, outputs - first if outputs % columns else columns)
-        parts = [own_columns._replace(start=start + first) for start in range(0, matrices.shape[1], outputs)]
+        parts = [
+            own_columns._replace(start=start + own_columns.start) for start in range(0, matrices.shape[1], outputs)
+        ]
 
         def step(index: Array, sums: list[Array]) -> list[Array]:
-            along = leading(index * depth, depth, inputs - index * depth if inputs % depth else depth)
+            along = part_of(inputs, depth, index)
             left = split(gather(x, token, token != NOBODY, along) if gated else load(x, own_lines, along), 3)
             return [
                 product(left, split(load(matrices, expert, part, along), 3), contract=(1, 1), onto=total)
@@ -83,5 +105,5 @@ def _multiply(
         zeros = [jnp.zeros((lines, columns), jnp.float32)] * len(parts)
         value, *up = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(inputs, depth)), step, zeros)
         if gated:
-            value = value / (1 + jnp.exp2(value * -math.log2(math.e))) * up[0]
+            value = silu(value) * up[0]
         store(result, own_lines, own_columns, value=value)

@@ -20,6 +20,15 @@ class Past(NamedTuple):
     """Stored lines are counted from here, so that all layers can share one pool and one history."""
 
 
+class Tails(NamedTuple):
+    """These lines of the pack's past are copied to stored lines, none of which the pack reads."""
+
+    sources: Int[Table, " kept"]
+    """Each is named as in `Past.history`."""
+    targets: Int[Table, " kept"]
+    """Each is counted from `Past.first_stored`, or is `NO_LINE` for nothing."""
+
+
 class Heads(NamedTuple):
     """The channels are the query heads, as many key heads, and then the value heads."""
 

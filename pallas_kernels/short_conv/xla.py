@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.loops import map_tokens
-from pallas_kernels.short_conv.operands import NO_LINE, UNIT_EPS, Heads, Past
+from pallas_kernels.short_conv.operands import NO_LINE, UNIT_EPS, Heads, Past, Tails
 
 MEND_TILE = 8
 
@@ -17,20 +17,26 @@ def short_conv(
     x: Float[Array, "tokens columns"],
     past: Past,
     taps: Float[Array, "width channels"],
+    tails: Tails | None,
     *,
     heads: Heads,
     dtype: str,
     exact: bool,
     static_bounds: bool = False,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """`static_bounds` leaves out the loop that has no reverse derivative."""
     x, history = x[:, : heads.channels], jnp.asarray(past.history)
+    if tails is not None:
+        # They are written before the rest is read, so that no older version of the pool has to stay alive.
+        targets = jnp.where(tails.targets == NO_LINE, len(past.stored), past.first_stored[0] + tails.targets)
+        lines = _earlier_lines(x, past._replace(history=tails.sources))
+        past = past._replace(stored=jnp.asarray(past.stored).at[targets].set(lines, mode="drop", unique_indices=True))
 
     def weigh(lines: Sequence[Array]) -> Array:
         return jax.nn.silu(sum(line.astype(jnp.float32) * tap for line, tap in zip(lines, taps, strict=True)))
 
     def gathered(history: Array, own: Array) -> Array:
-        return weigh([*(earlier_lines(x, past._replace(history=column)) for column in history.T), own])
+        return weigh([*(_earlier_lines(x, past._replace(history=column)) for column in history.T), own])
 
     def shifted() -> Array:
         """A CPU gathers slowly. Most tokens follow their predecessors in the pack, so only the others are gathered."""
@@ -55,10 +61,10 @@ def short_conv(
         mixed = map_tokens(gathered, history, x, exact=exact)
     else:
         mixed = lax.platform_dependent(cpu=shifted, default=lambda: gathered(history, x))
-    return map_tokens(into_heads, mixed, exact=exact)
+    return *map_tokens(into_heads, mixed, exact=exact), jnp.asarray(past.stored)
 
 
-def earlier_lines(x: Float[Array, "tokens columns"], past: Past) -> Float[Array, "*batch channels"]:
+def _earlier_lines(x: Float[Array, "tokens columns"], past: Past) -> Float[Array, "*batch channels"]:
     """Look up the line that each entry of `past.history` names, in float32. The history may have any shape."""
     history, channels = past.history[..., None], past.stored.shape[1]
     own = jnp.take(x[:, :channels], past.history, axis=0, mode="clip").astype(jnp.float32)

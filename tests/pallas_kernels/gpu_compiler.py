@@ -43,7 +43,8 @@ class Program(NamedTuple):
     """Of our kernels, by name."""
 
     def launches(self, kernel):
-        return len(re.findall(rf'custom_call_target="__gpu\$xla.gpu.triton".*name = \\?"{kernel}', self.text))
+        triton, mosaic = rf'__gpu\$xla.gpu.triton".*name = \\?"{kernel}', rf'mosaic_gpu_v2".*?op_name="[^"]*/{kernel}/'
+        return len(re.findall(f'custom_call_target="(?:{triton}|{mosaic})', self.text))
 
     def outside_command_buffers(self):
         """The steps that the host takes itself, one by one, instead of replaying them in a CUDA graph."""
@@ -116,6 +117,8 @@ def compile_for(mesh, function, *arguments, **options):
         compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
         thunks = "".join(path.read_text() for path in Path(folder).glob("*thunk_sequence*.txt"))
         sources = [path.read_text() for path in Path(folder).glob("*.ptx")]
-    ours = r"\.entry (masked_attention|delta_solve|delta_scan|short_conv|experts_up|experts_down)\("
+    ours = (
+        r"\.entry (masked_attention|delta_\w+|short_conv|rotary_heads|experts_\w+|matrix_product|r\w+_(?:norm|lines))\("
+    )
     ptx = {name: source for source in sources for name in re.findall(ours, source)}
     return Program(compiled.as_text(), thunks, compiled.memory_analysis(), ptx)

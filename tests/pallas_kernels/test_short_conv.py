@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.short_conv.api import short_conv
-from pallas_kernels.short_conv.operands import NO_LINE, Heads, Past
+from pallas_kernels.short_conv.operands import NO_LINE, Heads, Past, Tails
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.forests import Forest, Node, many_forests, random_forest
 
@@ -41,7 +41,7 @@ class Case:
 
     def check(self, kernels, run=convolve):
         results = run(*self.inputs, heads=self.heads, dtype=self.dtype, kernels=kernels)
-        for actual, expected in zip(results, self.expected(*self.inputs[::2]), strict=True):
+        for actual, expected in zip(results[:3], self.expected(*self.inputs[::2]), strict=True):
             assert actual.dtype == self.dtype
             real = self.forest.real
             actual = np.asarray(actual, np.float64)[real]
@@ -65,6 +65,26 @@ def test_a_short_pack_needs_no_stored_lines(kernels):
     Case(Forest([Node(1), Node(1, 0)], 2), stored_lines=0).check(kernels)
 
 
+@pytest.mark.parametrize("kept", [1, 7])
+def test_tails_are_copied_from_the_pack_the_store_or_nothing_and_no_other_line_changes(kernels, kept):
+    case = Case(Forest([Node(2), Node(9, 0)], 12))
+    (x, past, _), channels = case.inputs, ODD.channels
+    sources = np.array([10, NO_LINE - 2, NO_LINE, 11, 0, 11, NO_LINE - 1], np.int32)[:kept]
+    targets = np.array([42, 20, 21, NO_LINE, 9, NO_LINE, 3], np.int32)[:kept]
+    lines = x[10, :channels], past.stored[FIRST_STORED + 1], 0, None, x[0, :channels], None, past.stored[FIRST_STORED]
+    expected = past.stored.copy()
+    for target, line in zip(targets, lines, strict=False):
+        if target != NO_LINE:
+            expected[FIRST_STORED + target] = line
+
+    def run(*inputs, **options):
+        *results, stored = convolve(*inputs, Tails(sources, targets), **options)
+        np.testing.assert_array_equal(stored, expected)
+        return results
+
+    case.check(kernels, run)
+
+
 def test_gradients_match_the_oracle(kernels):
     case = Case(Forest([Node(2), Node(9, 0), Node(1, 0), Node(4)], 16))
     (x, past, taps), rng = case.inputs, np.random.default_rng(1)
@@ -74,7 +94,7 @@ def test_gradients_match_the_oracle(kernels):
         return sum((part * weight).sum() for part, weight in zip(parts, weights, strict=True))
 
     def loss(x, taps):
-        return weigh(short_conv(x, past, taps, heads=ODD, dtype="float32", kernels=kernels))
+        return weigh(short_conv(x, past, taps, heads=ODD, dtype="float32", kernels=kernels)[:3])
 
     for index, gradient in enumerate(jax.jit(jax.grad(loss, (0, 1)))(x, taps)):
         direction = rng.standard_normal(gradient.shape)

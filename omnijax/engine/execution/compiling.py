@@ -18,6 +18,8 @@ COMPILER_OPTIONS = {
     # Timing the candidates for each product would take most of a start, and finds none that is faster.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
+    # It would join a slice of the pack to the Mosaic kernel that reads it, and run both outside the command buffer.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 """Each device ignores the other's options."""
 

@@ -42,13 +42,13 @@ class Executor:
     ) -> None:
         self.decoders, self.numerics, self.tuning = decoders, numerics, tuning
         # Exact mode's loops over tiles would take minutes to compile for a whole model.
-        self._largest_fixed = tuning.buckets[-1] if tuning.one_program and not numerics.exact else -1
+        self._largest_fixed = tuning.buckets[-1] if tuning.one_program and not numerics.tiled else -1
         """A pack of up to this bucket has its layers compiled in. Any other runs block by block."""
         layers, block = len(decoders.config.layer_types), decoders.config.block_size
         self._block_starts = tuple(range(0, layers, block))
         self._cut_starts = tuple(sorted({0, *(int(share * layers / block) * block for share in tuning.cuts)}))
-        # A joined matrix cannot be split by heads, and exact mode's bits must not change when research undoes the join.
-        self._arranged = tuning.joins_weights and not (numerics.mesh or numerics.exact)
+        # A joined matrix cannot be split by heads. In tiles, a join changes bits, and research may undo it.
+        self._arranged = tuning.joins_weights and not (numerics.mesh or numerics.tiled)
         self.encoders = {
             adapter: PictureEncoder(tower, numerics, one_program=tuning.one_program, budget=tuning.buckets[-1])
             for adapter, tower in towers.items()
@@ -65,7 +65,7 @@ class Executor:
         starts = self._cut_starts if bucket <= self.tuning.largest_cut else (0,)
         if bucket > self._largest_fixed:
             starts = self._block_starts
-        return self.decoders.weights(adapter, starts, arranged=self._arranged)
+        return self.decoders.weights(adapter, starts, arranged=self._arranged, merge=not self.numerics.exact)
 
     def launch(self, adapter: str | None, layout: Layout, features: Sequence[Features]) -> Pending:
         """`features` are those of `layout.pictures`."""

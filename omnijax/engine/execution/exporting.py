@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,6 +78,10 @@ def call_traced_once(function: Callable[..., Any], *operands: Any, **options: An
     """Call it under `jit`, on one device. It must give arrays or plain tuples of them, and has no derivative."""
     if not keeps_traces():
         return function(*operands, **options)
+    # Importing a back end tells XLA where its run-time library is, and a kept trace would import nothing.
+    for back_end in ("triton_ops", "mosaic_ops")[: 1 + has_mosaic(target_generation())]:
+        with suppress(ImportError):  # Without it, the trace holds XLA's versions.
+            import_module(f"pallas_kernels.{back_end}")
     leaves, structure = jax.tree.flatten(operands)
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in leaves]
     order = _Order(function, structure, shapes, options, export.default_export_platform(), target_device(), _code())

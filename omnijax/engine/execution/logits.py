@@ -7,14 +7,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from omnijax.model.numerics import Numerics
+from omnijax.model.numerics import FLOAT32, Numerics
+from pallas_kernels.rounding import sum_in_order
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="numerics")
 def picked_logits(
-    table: Float[Array, "vocabulary width"], hidden: Float[Array, "lines width"], tokens: Int[Array, " lines"]
+    table: Float[Array, "vocabulary width"],
+    hidden: Float[Array, "lines width"],
+    tokens: Int[Array, " lines"],
+    numerics: Numerics = FLOAT32,
 ) -> Float[Array, " lines"]:
-    return jnp.sum(hidden * jnp.take(table, tokens, axis=0, mode="clip").astype(jnp.float32), axis=-1)
+    terms = hidden * jnp.take(table, tokens, axis=0, mode="clip").astype(jnp.float32)
+    return sum_in_order(terms) if numerics.ordered else terms.sum(1)
 
 
 @partial(jax.jit, static_argnames=("numerics", "block"))

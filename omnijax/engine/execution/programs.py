@@ -109,7 +109,7 @@ def _run_block(
         hidden = _at_reads(layers[-1], norm, x, pack, numerics)
         read_finite = jnp.all(jnp.isfinite(hidden) | (jnp.arange(len(x)) >= pack.read_count)[:, None])
         table = (embedding if output is None else output).weight[...]
-        logits = picked_logits(table, hidden[readout.pick_lines], readout.pick_tokens)
+        logits = picked_logits(table, hidden[readout.pick_lines], readout.pick_tokens, numerics)
         # Fused into the concatenation, each logit's sum would be left to a single thread of a GPU.
         parts = lax.optimization_barrier([(finite & read_finite)[None], logits, hidden[readout.sent].ravel()])
         return jnp.concatenate(parts), hidden
@@ -150,9 +150,9 @@ def _at_reads(layer: DecoderLayer, norm: RMSNorm, x: Array, pack: Pack, numerics
 
     def everywhere(x: Array) -> Array:
         # On a GPU a loop with a run-time bound would make the pass wait for the host.
-        return tokenwise(norm, numerics, feed_forward(layer, x, numerics)[pack.reads])
+        return tokenwise(partial(norm, numerics=numerics), numerics, feed_forward(layer, x, numerics)[pack.reads])
 
-    return lax.platform_dependent(x, cpu=where_read, default=everywhere)
+    return everywhere(x) if numerics.ordered else lax.platform_dependent(x, cpu=where_read, default=everywhere)
 
 
 def prefill(decoder: Decoder, pack: Pack, numerics: Numerics, layer: int | None = None) -> Float[Array, "tokens width"]:

@@ -55,8 +55,8 @@ class Pending:
 
 
 def first_readout(wants: Wants, bucket: int, numerics: Numerics) -> Readout:
-    """In exact mode the pass picks nothing, because a pick's bits must not depend on the program that computes it."""
-    size = 0 if numerics.exact else max(bucket, TILE)
+    """A pass in tiles picks nothing, because a pick's bits must not depend on the program that computes it."""
+    size = 0 if numerics.tiled else max(bucket, TILE)
     return Readout(_padded(wants.sent, SENT_WITH_PASS), *np.divmod(_padded(wants.picks, size), ROW_STRIDE))
 
 
@@ -72,7 +72,7 @@ def follow_pass(
     """Queue the rest of the readout behind the pass, and the copies to the host behind that."""
     hidden = [_take(lines, _narrow(tile)) for tile in _tiles(wants.sent[SENT_WITH_PASS:], TILE)]
     logits = [
-        _pick(table, lines, _narrow(np.divmod(tile, ROW_STRIDE)))
+        _pick(table, lines, _narrow(np.divmod(tile, ROW_STRIDE)), numerics)
         for tile in _tiles(wants.picks[len(readout.pick_lines) :], TILE)
     ]
     normalisers = [
@@ -91,9 +91,9 @@ def _take(lines: Float[Array, "lines width"], at: Int[Table, " tile"]) -> Float[
     return lax.optimization_barrier(lines[at])
 
 
-@partial(jax.jit, compiler_options=COMPILER_OPTIONS)
-def _pick(table: Array, lines: Array, picks: Int[Table, "2 tile"]) -> Float[Array, " tile"]:
-    return picked_logits(table, _take(lines, picks[0]), picks[1])
+@partial(jax.jit, static_argnames="numerics", compiler_options=COMPILER_OPTIONS)
+def _pick(table: Array, lines: Array, picks: Int[Table, "2 tile"], numerics: Numerics) -> Float[Array, " tile"]:
+    return picked_logits(table, _take(lines, picks[0]), picks[1], numerics)
 
 
 @partial(jax.jit, static_argnames=("numerics", "block"), compiler_options=COMPILER_OPTIONS)

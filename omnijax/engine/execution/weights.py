@@ -88,10 +88,10 @@ class Decoders(Mapping[str | None, Decoder]):
             self._base.restore()
             yield self._decoders
 
-    def weights(self, adapter: str | None, starts: tuple[int, ...], *, arranged: bool) -> Weights:
-        """`starts` are the first layers of the blocks."""
+    def weights(self, adapter: str | None, starts: tuple[int, ...], *, arranged: bool, merge: bool = True) -> Weights:
+        """`starts` are the first layers of the blocks. Without `merge`, arranging leaves every adapter apart."""
         with self._base.lock:
-            return self._base.weights(self._decoders[adapter], starts, arranged=arranged)
+            return self._base.weights(self._decoders[adapter], starts, arranged=arranged, merge=merge)
 
 
 class _Base:
@@ -104,23 +104,23 @@ class _Base:
         self._merged: list[tuple[Linear, np.ndarray, Lora]] = []
         self._weights: dict[tuple[int, tuple[int, ...], bool], Weights] = {}
 
-    def weights(self, decoder: Decoder, starts: tuple[int, ...], *, arranged: bool) -> Weights:
-        if not arranged:
+    def weights(self, decoder: Decoder, starts: tuple[int, ...], *, arranged: bool, merge: bool) -> Weights:
+        if not arranged or (self._merged and not merge):
             self.restore()
-        elif not self.lent and not (self._arranged and self._weights):
-            self._arrange()
+        if arranged and not self.lent and not (self._arranged and self._weights):
+            self._arrange(merge=merge)
         if (key := (id(decoder), starts, arranged)) not in self._weights:
             self._weights[key] = Weights.of(decoder, starts, join_vectors=arranged)
         return self._weights[key]
 
-    def _arrange(self) -> None:
+    def _arrange(self, *, merge: bool) -> None:
         """This and `restore` go matrix by matrix, so they need little memory, and can go on after an interrupt.
 
         Matrices in 8 bits stay as they are, since merging would round them a second time.
         """
         self._weights.clear()
         self._arranged = True
-        if len(self.decoders) == 1:
+        if merge and len(self.decoders) == 1:
             for (linear,) in self._twins(Linear):
                 if linear.lora is not None and isinstance(linear.weight, nnx.Param):
                     self._merge(linear, linear.lora)

@@ -88,7 +88,8 @@ from PIL import Image
 tuning.CPU = replace(tuning.GPU, buckets=(256,), cuts=(0.5,))
 exporting.keeps_traces = exporting.traces_apart = lambda: sys.argv[2] == "apart"
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-body = {"state": "late", "questions": {"q": {"type": "noul", "instructions": "?"}}, "images": [Image.new("RGB", (64, 64))]}
+body = {"state": "late", "questions": {"q": {"type": "noul", "instructions": "?"}}}
+body["images"] = [Image.new("RGB", (64, 64))]
 answer = open_runner(Settings(cache_mb=16), "tiny").decide(body)["answers"]["q"]["noul"]
 print(answer, len([*pathlib.Path(sys.argv[1]).glob("traced-*")]))
 """

@@ -1,0 +1,85 @@
+"""On a GPU, a program takes one tile of the result through all the inputs, from first to last.
+
+No sum is ever split between programs, so a tile's sides only decide which results are computed side by side. That the
+tensor cores then give the same bits for every tile is what the start-up check tries.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.matrix_product.eight_bits import Scaled
+from pallas_kernels.matrix_product.triton_rounding import round_lines
+from pallas_kernels.tiles import ProductTiles, product_tiles, target_generation
+from pallas_kernels.triton_ops import Ref, launch, load, part_of, product, silu, split, store
+
+
+def matrix_products(
+    x: Float[Array, "lines inputs"],
+    weights: list[Any],
+    *,
+    dtype: DTypeLike,
+    gated: bool,
+    interpret: bool,
+    tiles: ProductTiles | None = None,
+) -> list[Float[Array, "lines _"]]:
+    narrow = isinstance(weights[0], Scaled)
+    left = round_lines(x, interpret=interpret) if narrow else x
+    element_bytes = 1 if narrow else max(part.dtype.itemsize for part in (x, *weights))
+
+    def multiply(weights: list[Any]) -> Array:
+        outputs = sum(map(_outputs, weights))
+        own = tiles or product_tiles(target_generation(), element_bytes, len(x), outputs)
+        return launch(
+            partial(_multiply, tiles=own, gated=gated),
+            ShapeDtypeStruct((len(x), outputs // (1 + gated)), dtype),
+            name="matrix_product",
+            # Lines vary fastest, so that the programs which read the same weights run at the same time.
+            grid=(pl.cdiv(len(x), own.lines), pl.cdiv(outputs, own.columns)),
+            warps=own.warps,
+            stages=own.stages,
+            interpret=interpret,
+        )(left, weights)
+
+    return [multiply(weights)] if gated else [multiply([weight]) for weight in weights]
+
+
+def _outputs(weight: Any) -> int:
+    return weight.scales.shape[0] if isinstance(weight, Scaled) else weight.shape[1]
+
+
+def _multiply(x: Ref, weights: list[Ref], result: Ref, *, tiles: ProductTiles, gated: bool) -> None:
+    narrow, outputs = isinstance(x, Scaled), result.shape[1]
+    inputs = (x.values if narrow else x).shape[1]
+    lines = part_of(result.shape[0], tiles.lines, pl.program_id(0))
+    columns = part_of(outputs, tiles.columns // (1 + gated), pl.program_id(1))
+    parts = [
+        (weight, columns._replace(start=first + columns.start))
+        for weight in weights
+        for first in range(0, _outputs(weight), outputs)
+    ]
+
+    def step(index: Array, sums: list[Array]) -> list[Array]:
+        along, pairs = part_of(inputs, tiles.depth, index), zip(parts, sums, strict=True)
+        if narrow:
+            multiply = partial(lax.dot_general, load(x.values, lines, along), preferred_element_type=jnp.int32)
+            return [
+                total + multiply(load(ref.values, own, along), (((1,), (1,)), ((), ()))) for (ref, own), total in pairs
+            ]
+        left = split(load(x, lines, along), 3, x.dtype)
+        return [
+            product(left, split(load(ref, along, own).astype(x.dtype), 3, x.dtype), onto=total)
+            for (ref, own), total in pairs
+        ]
+
+    zeros = [jnp.zeros((lines.size, columns.size), jnp.int32 if narrow else jnp.float32)] * len(parts)
+    sums = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(inputs, tiles.depth)), step, zeros)
+    if narrow:
+        scales = load(x.scales, lines)[:, None]
+        sums = [total * scales * load(ref.scales, own)[None, :] for (ref, own), total in zip(parts, sums, strict=True)]
+    store(result, lines, columns, value=silu(sums[0]) * sums[1] if gated else sums[0])

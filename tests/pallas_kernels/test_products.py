@@ -1,0 +1,72 @@
+"""The products and the norm with which exact mode and 8 bits run on a GPU."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.check.samples import product_operands
+from pallas_kernels.matrix_product.api import matrix_products
+from pallas_kernels.matrix_product.eight_bits import scaled_weight
+from pallas_kernels.rms_norm.api import rms_norm
+from pallas_kernels.rounding import sum_in_order
+
+
+def multiply(x, weights, **options):
+    return [np.asarray(one, np.float64) for one in jax.jit(partial(matrix_products, **options))(x, weights)]
+
+
+def gated(product):
+    gate, values = np.split(product, 2, axis=1)
+    return gate / (1 + np.exp(-gate)) * values
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_products_match_float64_apart_and_gated_at_ragged_sizes(kernels, dtype):
+    x, weight = product_operands(67, 200, 148, dtype)
+    expected, halves = x.astype(np.float64) @ weight.astype(np.float64), np.split(weight, 2, axis=1)
+
+    apart = multiply(x, halves, kernels=kernels)
+    joined, of_halves = (multiply(x, own, gated=True, kernels=kernels)[0] for own in ([weight], halves))
+
+    np.testing.assert_allclose(np.hstack(apart), expected, atol=1e-5)
+    np.testing.assert_allclose([joined, of_halves], [gated(expected)] * 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("inputs", [96, 2112])
+def test_products_in_8_bits_are_within_their_steps_and_a_fault_stays_in_its_line(kernels, inputs):
+    x, weight = product_operands(67, inputs, 148, "bfloat16")
+    x[0], x[1, 70], x[2, -1], x[3] = 0, np.nan, np.inf, x[3] * 2**-30
+    expected = x[3:].astype(np.float64) @ weight.astype(np.float64)
+    halves = [scaled_weight(jnp.asarray(half)) for half in np.split(weight, 2, axis=1)]
+
+    apart = np.hstack(multiply(x, halves, kernels=kernels))
+    [joined] = multiply(x, halves, gated=True, kernels=kernels)
+
+    for actual, wanted, steps in ((apart, expected, 0.02), (joined, gated(expected), 0.04)):
+        assert not actual[0].any()
+        assert not np.isfinite(actual[1:3]).any()
+        assert (np.linalg.norm(actual[3:] - wanted, axis=1) < steps * np.linalg.norm(wanted, axis=1)).all()
+
+
+@pytest.mark.parametrize("shape", [(5, 2560), (3, 6, 40)])
+def test_the_norm_matches_float64(kernels, shape):
+    rng = np.random.default_rng(0)
+    x, gain = rng.standard_normal(shape, np.float32), rng.standard_normal(shape[-1], np.float32)
+
+    actual = rms_norm(x, gain, eps=0.1, kernels=kernels)
+
+    expected = x * gain / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 16, 17, 2560])
+def test_an_ordered_sum_is_right_and_the_same_beside_any_other_lines(count):
+    terms = np.random.default_rng(0).standard_normal((40, count), np.float32)
+
+    many, few = (jax.jit(sum_in_order)(part) for part in (terms, terms[7:9]))
+
+    np.testing.assert_allclose(many, terms.sum(1, np.float64), atol=1e-4)
+    np.testing.assert_array_equal(many[7:9], few)
