@@ -50,7 +50,11 @@ class BareProducts:
         def draw(*shape: int) -> jax.Array:
             return jax.random.normal(jax.random.key(0), shape, dtype)
 
-        kinds = {shapes: [(draw(tokens, shape[0]), draw(*shape)) for shape in shapes] for shapes in set(layers)}
+        # XLA would copy a matrix to pad its outputs to a multiple of 8, and that is no part of a bare product.
+        kinds = {
+            own: [(draw(tokens, rows), draw(rows, columns + -columns % 8)) for rows, columns in own]
+            for own in set(layers)
+        }
         self._operands = [kinds[shapes] for shapes in layers]
         precision = "highest" if dtype == "float32" else None
         # With these options a GPU uses cuBLAS, which is twice as fast here as the products that XLA would generate.

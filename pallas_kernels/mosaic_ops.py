@@ -23,7 +23,7 @@ SIDE = 64
 """A product has this many rows, and a line of this many 16-bit numbers spans the banks of shared memory."""
 PATTERN = 8
 """The order of the banks repeats after this many lines."""
-_BANKS, _BLOCKS = plgpu.SwizzleTransform(2 * SIDE), plgpu.TilingTransform((PATTERN, SIDE))
+_BANKS = plgpu.SwizzleTransform(2 * SIDE)
 
 
 def launch(
@@ -53,7 +53,13 @@ def launch(
 
 def tiles_of(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Ask for shared memory that the tensor cores can read. It is copied from and to multiples of `PATTERN` lines."""
-    return plgpu.SMEM(shape, dtype, transforms=(_BLOCKS, _BANKS))
+    blocks = plgpu.TilingTransform((PATTERN, 2 * SIDE // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(blocks, _BANKS))
+
+
+def divide_registers(*, fetching: bool) -> None:
+    """Two threads that multiply need more than an even share of a core's registers, and the one that fetches less."""
+    plgpu.set_max_registers(40 if fetching else 232, action="decrease" if fetching else "increase")
 
 
 class Square(NamedTuple):

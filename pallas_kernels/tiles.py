@@ -3,7 +3,6 @@
 The kind of its tiles decides which back end runs a kernel.
 """
 
-import math
 import re
 from typing import Literal, NamedTuple
 
@@ -83,16 +82,8 @@ class ExpertTiles(NamedTuple):
     stages: int
 
 
-class ProductTiles(NamedTuple):
-    lines: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
 ROTARY_TILES = ConvTiles(8, 2)
-CONV_TILES = ConvTiles(4, 1)
+CONV_TILES = ConvTiles(4, 4)
 MOSAIC_DELTA_TILES = DeltaTiles(MosaicSolveTiles(256), MosaicScanTiles(128, 2))
 
 # (bytes an element, largest head size) -> tiles for Ada, Ampere, Hopper. Exact mode needs sides that divide 64.
@@ -113,23 +104,6 @@ _DELTA = {
     (4, 32): [(4, 16, 4, 1), (4, 16, 4, 1), (4, 16, 4, 1)],
     (4, 64): [(8, 16, 8, 1), (8, 16, 8, 1), (4, 16, 4, 1)],
 }
-
-# Bytes an element -> the tiles of a product, for Hopper and for the others. All have one depth and at least the
-# tensor cores' 64 lines, so that they sum in one order.
-_PRODUCT = {
-    1: (
-        [(128, 256, 128, 8, 3), (128, 128, 128, 8, 4), (64, 128, 128, 4, 6), (64, 64, 128, 4, 8)],
-        [(128, 128, 128, 8, 3), (64, 64, 128, 4, 4)],
-    ),
-    2: (
-        [(128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (64, 128, 64, 4, 6), (64, 64, 64, 4, 8)],
-        [(128, 128, 64, 8, 3), (64, 64, 64, 4, 4)],
-    ),
-    4: ([(64, 64, 32, 4, 3)], [(64, 64, 32, 4, 2)]),
-}
-_CORES = {"ada": 58, "ampere": 108, "hopper": 132}
-_LOAD_COST = 64
-"""Loading a line or a column of a tile takes about as long as computing this many of its results."""
 
 _GENERATIONS: tuple[Generation, ...] = ("ada", "ampere", "hopper")
 
@@ -173,20 +147,6 @@ def on_mosaic(tiles: TunableTiles) -> bool:
 def expert_tiles(element_bytes: int) -> ExpertTiles:
     """These were not timed on any GPU. They fit every generation, and leave room for several programs on a core."""
     return ExpertTiles(128, 64, 4, 3) if element_bytes == 2 else ExpertTiles(64, 32, 4, 2)
-
-
-def all_product_tiles(generation: Generation, element_bytes: int) -> list[ProductTiles]:
-    return [ProductTiles(*row) for row in _PRODUCT[element_bytes][generation != "hopper"]]
-
-
-def product_tiles(generation: Generation, element_bytes: int, lines: int, outputs: int) -> ProductTiles:
-    """Large tiles load least for what they compute, but may leave cores idle."""
-
-    def cost(tiles: ProductTiles) -> int:
-        rounds = math.ceil(math.ceil(lines / tiles.lines) * math.ceil(outputs / tiles.columns) / _CORES[generation])
-        return rounds * (tiles.lines * tiles.columns + _LOAD_COST * (tiles.lines + tiles.columns))
-
-    return min(all_product_tiles(generation, element_bytes), key=cost)
 
 
 def _look_up(table: dict, generation: Generation, element_bytes: int, size: int) -> tuple[int, int, int, int]:

@@ -18,8 +18,6 @@ class Tuning:
     """If this is true, a pass is compiled whole. If not, one program runs each block in turn, and compiles sooner."""
     cuts: tuple[float, ...]
     """With `one_program`, a new call begins after these shares of the layers, so that the device starts sooner."""
-    largest_cut: int
-    """A larger bucket runs as one call. Cutting saves half a millisecond, but doubles the time to compile."""
     joins_weights: bool
     """If this is true, projections of one input become one matrix, and a lone adapter is merged."""
     normaliser_lines: int
@@ -37,7 +35,6 @@ CPU = Tuning(
     packs_in_flight=1,
     one_program=False,
     cuts=(),
-    largest_cut=0,
     joins_weights=False,
     normaliser_lines=32,
     vocabulary_block=2048,
@@ -72,7 +69,6 @@ GPU = Tuning(
     packs_in_flight=2,
     one_program=True,
     cuts=(0.25,),
-    largest_cut=256,
     joins_weights=True,
     normaliser_lines=128,
     vocabulary_block=2**18,

@@ -39,9 +39,15 @@ class Attention(SharedInput):
             self.k_norm = RMSNorm(config.head_size, config.norm_eps, config.norm_offset)
 
     def __call__(
-        self, x: Float[Array, "tokens width"], pack: Pack, store: Store, cache_layer: Int[Array, ""], numerics: Numerics
+        self,
+        stream: Float[Array, "tokens width"],
+        x: Float[Array, "tokens width"],
+        pack: Pack,
+        store: Store,
+        cache_layer: Int[Array, ""],
+        numerics: Numerics,
     ) -> tuple[Float[Array, "tokens width"], Store]:
-        """`cache_layer` counts the attention layers below this one."""
+        """Add the result for `x` to the residual `stream`. `cache_layer` counts the attention layers below this one."""
         config, dtype = self.config, numerics.activation_dtype
         heads = Heads(config.heads, config.kv_heads, config.head_size, self.q_proj.outputs // config.heads)
         projected = tokenwise(partial(self.project, numerics=numerics, dtype=dtype, uncut=True), numerics, x)
@@ -70,12 +76,12 @@ class Attention(SharedInput):
                 keys, values, pack.pages._replace(page=pack.pages.page * config.attention_layers + cache_layer)
             )
         mixed = attend(query, key, value, pack.ranges, pages, numerics)[:, : config.heads]
-        return tokenwise(partial(self._output, numerics=numerics), numerics, mixed, gate), store
+        return tokenwise(partial(self._output, numerics=numerics), numerics, stream, mixed, gate), store
 
-    def _output(self, mixed: Array, gate: Array, numerics: Numerics) -> Array:
+    def _output(self, stream: Array, mixed: Array, gate: Array, numerics: Numerics) -> Array:
         if self.config.output_gate:
             mixed = mixed * jax.nn.sigmoid(gate.astype(jnp.float32))
-        return self.o_proj(mixed.reshape(len(mixed), -1), numerics)
+        return self.o_proj.added_to(stream, mixed.reshape(len(mixed), -1), numerics)
 
 
 def attend(query: Array, key: Array, value: Array, ranges: KeyRanges, pages: Pages | None, numerics: Numerics) -> Array:

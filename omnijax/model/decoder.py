@@ -41,15 +41,15 @@ class DecoderLayer(nnx.Module):
         mixer = self.self_attn if self.layer_type == "full_attention" else self.linear_attn
         norm = partial(self.input_layernorm, numerics=numerics, read_as=numerics.dtype)
         with jax.named_scope(self.layer_type):
-            mixed, store = mixer(tokenwise(norm, numerics, x), pack, store, cache_layer, numerics)
-        return x + mixed, store
+            return mixer(x, tokenwise(norm, numerics, x), pack, store, cache_layer, numerics)
 
     def feed_forward(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
         norm = partial(self.post_attention_layernorm, numerics=numerics)
         with jax.named_scope("mlp"):
             if isinstance(self.mlp, MixtureOfExperts):
                 return x + self.mlp(tokenwise(norm, numerics, x), numerics)
-            return tokenwise(lambda x: x + self.mlp(norm(x, read_as=numerics.dtype), numerics), numerics, x)
+            inner, down = partial(self.mlp.inner, numerics=numerics), self.mlp.down_proj
+            return tokenwise(lambda x: down.added_to(x, inner(norm(x, read_as=numerics.dtype)), numerics), numerics, x)
 
 
 class Decoder(nnx.Module):

@@ -48,9 +48,15 @@ class GatedDeltaNet(SharedInput):
         self.out_proj = Linear(inner, config.width, dtype=dtype, rngs=rngs)
 
     def __call__(
-        self, x: Float[Array, "tokens width"], pack: Pack, store: Store, cache_layer: Int[Array, ""], numerics: Numerics
+        self,
+        stream: Float[Array, "tokens width"],
+        x: Float[Array, "tokens width"],
+        pack: Pack,
+        store: Store,
+        cache_layer: Int[Array, ""],
+        numerics: Numerics,
     ) -> tuple[Float[Array, "tokens width"], Store]:
-        """`cache_layer` counts the delta layers below this one."""
+        """Add the result for `x` to the residual `stream`. `cache_layer` counts the delta layers below this one."""
         projected, gate, log_decay, beta = tokenwise(partial(self._project, numerics=numerics), numerics, x)
         (query, key, value), tails = self._convolve(projected, pack, store.tails, cache_layer, numerics)
 
@@ -65,7 +71,7 @@ class GatedDeltaNet(SharedInput):
         output, states = on_each_device(numerics.mesh, kernel, (*[BY_HEADS] * 5, WHOLE, BY_HEADS), BY_HEADS)(
             *map(split.keys, (query, key)), *map(split.users, (value, log_decay, beta)), chunks, store.states
         )
-        output = tokenwise(partial(self._output, numerics=numerics), numerics, output[:, : split.heads], gate)
+        output = tokenwise(partial(self._output, numerics=numerics), numerics, stream, output[:, : split.heads], gate)
         return output, store._replace(states=states, tails=tails)
 
     def _project(self, x: Array, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
@@ -99,6 +105,6 @@ class GatedDeltaNet(SharedInput):
         )
         return (query, key, value), jnp.asarray(written)
 
-    def _output(self, output: Array, gate: Array, numerics: Numerics) -> Array:
+    def _output(self, stream: Array, output: Array, gate: Array, numerics: Numerics) -> Array:
         gated = self.norm(output, numerics) * jax.nn.silu(gate.reshape(output.shape).astype(jnp.float32))
-        return self.out_proj(gated.reshape(len(gate), -1), numerics)
+        return self.out_proj.added_to(stream, gated.reshape(len(gate), -1), numerics)

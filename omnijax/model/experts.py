@@ -63,8 +63,8 @@ class MixtureOfExperts(nnx.Module):
         return tokenwise(partial(self._with_shared, numerics=numerics), numerics, x, routed)
 
     def _route(self, x: Array, numerics: Numerics) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
-        # The ordered product is the faster one here, since XLA's own would not use the tensor cores for float32.
-        router = replace(numerics, dtype="float32", exact=numerics.runs_kernels)
+        # Otherwise XLA keeps float32 weights as wide as it can on the tensor cores, which a kernel has to be told.
+        router = replace(numerics, dtype="float32") if numerics.ordered else numerics
         logits, chosen = lax.top_k(self.gate(x, router), self.chosen)
         if not numerics.ordered:
             return chosen, jax.nn.softmax(logits)

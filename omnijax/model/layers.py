@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int
 
 from omnijax.model.eight_bits import EightBits
 from omnijax.model.numerics import FLOAT32, Numerics, kernel_products, product
+from pallas_kernels.matrix_product.api import gates_faster
+from pallas_kernels.matrix_product.eight_bits import Scaled
 
 INITIAL_SCALE = 0.02
 
@@ -49,9 +51,20 @@ class Linear(nnx.Module):
     def matrix(self) -> Float[Array, "inputs outputs"]:
         return self.weight[...]
 
+    def operand(self) -> Float[Array, "inputs outputs"] | Scaled:
+        return self.weight.operand() if isinstance(self.weight, EightBits) else self.matrix()
+
     def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32) -> Float[Array, "lines outputs"]:
         [y] = _products(x, [self], numerics, jnp.float32)
         return self.finish(y, x, numerics)
+
+    def added_to(
+        self, stream: Float[Array, "lines outputs"], x: Float[Array, "lines inputs"], numerics: Numerics
+    ) -> Float[Array, "lines outputs"]:
+        """XLA fuses this sum into its own products, and a kernel has to be given it."""
+        if isinstance(self.weight, EightBits) or numerics.ordered:
+            return self.finish(kernel_products(x, [self.operand()], numerics, jnp.float32, onto=stream)[0], x, numerics)
+        return stream + self(x, numerics)
 
     def finish(self, y: Array, x: Array, numerics: Numerics) -> Float[Array, "lines outputs"]:
         """Add the adapter's update and the bias to `y`, the product of `x` and the weight."""
@@ -134,13 +147,16 @@ class GatedMLP(SharedInput):
         self.down_proj = Linear(inner, width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
-        narrow = isinstance(self.gate_proj.weight, EightBits)
-        if (narrow or numerics.ordered) and not self.adapted:
-            apart = (part.weight.operand() if narrow else part.matrix() for part in self.projections())
-            weights = [*apart] if self.joined is None else [self.joined[...]]
-            return self.down_proj(kernel_products(x, weights, numerics, numerics.dtype, gated=True)[0], numerics)
+        return self.down_proj(self.inner(x, numerics), numerics)
+
+    def inner(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines inner"]:
+        joined, kernels = self.joined, numerics.unsplit_kernels
+        faster = joined is not None and numerics.dtype == "bfloat16" and gates_faster(len(x), joined[...], kernels)
+        if (faster or numerics.ordered or isinstance(self.gate_proj.weight, EightBits)) and not self.adapted:
+            weights = [part.operand() for part in self.projections()] if joined is None else [joined[...]]
+            return kernel_products(x, weights, numerics, numerics.dtype, gated=True)[0]
         gate, up = (part.astype(jnp.float32) for part in self.project(x, numerics, numerics.activation_dtype))
-        return self.down_proj(jax.nn.silu(gate) * up, numerics)
+        return jax.nn.silu(gate) * up
 
 
 def cos_sin_of(angles: Float[Array, "tokens pairs"]) -> Float[Array, "tokens 2 pairs"]:

@@ -98,10 +98,10 @@ def kernel_products(
     dtype: DTypeLike,
     *,
     gated: bool = False,
+    onto: Float[Array, "lines outputs"] | None = None,
 ) -> list[Float[Array, "lines _"]]:
-    return matrix_products(
-        x.astype(numerics.dtype), weights, dtype=dtype, gated=gated, kernels=numerics.unsplit_kernels
-    )
+    x, kernels = x.astype(numerics.dtype), numerics.unsplit_kernels
+    return matrix_products(x, weights, onto, dtype=dtype, gated=gated, exact=numerics.exact, kernels=kernels)
 
 
 def addend(value: Float[Array, "*shape"], numerics: Numerics) -> Float[Array, "*shape"]:

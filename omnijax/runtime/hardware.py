@@ -83,7 +83,9 @@ def _kernel_cases(settings: Settings, decoder: DecoderConfig, vision: VisionConf
     cases = [Case("attention", (decoder.head_size,), numerics.activation_dtype, settings.exact)]
     cases.append(Case("rotary", (decoder.head_size, decoder.rotary_size), numerics.activation_dtype))
     if settings.exact:
-        cases += [Case("product", (), numerics.dtype), Case("norm", (decoder.width,), numerics.dtype)]
+        cases.append(Case("norm", (decoder.width,), numerics.dtype))
+    if settings.exact or numerics.dtype == "bfloat16":
+        cases.append(Case("product", (), numerics.dtype, settings.exact))
     if settings.quantize:
         cases.append(Case("8-bit product", (), numerics.dtype))
     if delta := decoder.delta:
@@ -92,7 +94,7 @@ def _kernel_cases(settings: Settings, decoder: DecoderConfig, vision: VisionConf
             cases += [Case("delta rule", sizes, dtype, settings.exact), Case("convolution", sizes, dtype)]
     if decoder.experts:
         cases.append(Case("experts", (decoder.width, decoder.experts.width), numerics.activation_dtype))
-        cases.append(Case("product", (), "float32"))
+        cases += [Case("product", (), "float32", exact=True)] * settings.exact
     if vision:
         size = vision.width // vision.heads
         cases += [Case("attention", (size,), numerics.fine_dtype), Case("rotary", (size, size), numerics.fine_dtype)]

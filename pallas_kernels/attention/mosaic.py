@@ -22,6 +22,7 @@ from pallas_kernels.mosaic_ops import (
     Ref,
     Sum,
     clear_from,
+    divide_registers,
     full,
     launch,
     load_along,
@@ -34,8 +35,6 @@ from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages, Table
 from pallas_kernels.tiles import MosaicAttentionTiles
 
 FLOOR = -1e30  # It is finite, so that a query which has seen no key yet subtracts no infinity.
-# With two attending threads, an even share of a core's registers would not hold a head of 256.
-ATTENDING_REGISTERS, FETCHING_REGISTERS = 232, 40
 
 
 class _Softmax(NamedTuple):
@@ -127,14 +126,14 @@ def _program(operands: _Operands, output: Ref, shared: _Shared, *, tiles: Mosaic
     @pl.when(thread == tiles.threads)
     def _() -> None:
         if tiles.threads > 1:
-            plgpu.set_max_registers(FETCHING_REGISTERS, action="decrease")
+            divide_registers(fetching=True)
         group = operands.query.shape[1] // operands.key.shape[1]
         _fetch(operands, shared, block, lax.div(head, jnp.int32(group)), shared.arrived.at[tiles.threads])
 
     @pl.when(thread < tiles.threads)
     def _() -> None:
         if tiles.threads > 1:
-            plgpu.set_max_registers(ATTENDING_REGISTERS, action="increase")
+            divide_registers(fetching=False)
         own_head, own_block = (head + thread, block) if by_heads else (head, block * tiles.threads + thread)
         _attend(operands, output, shared, block, own_block * SIDE, own_head, tiles.take_turns)
 

@@ -32,14 +32,16 @@ from pallas_kernels.check.samples import (
 )
 from pallas_kernels.delta_rule.gpu import delta_rule
 from pallas_kernels.experts.api import routed_mlp
+from pallas_kernels.matrix_product import gpu as product
 from pallas_kernels.matrix_product.api import matrix_products
-from pallas_kernels.matrix_product.eight_bits import Scaled, scaled_weight
+from pallas_kernels.matrix_product.eight_bits import Scaled, outputs_of, scaled_weight
+from pallas_kernels.matrix_product.tiles import FEWEST_MOSAIC_LINES, all_triton_tiles
 from pallas_kernels.rms_norm.api import rms_norm
 from pallas_kernels.rotary_heads import operands as rotary
 from pallas_kernels.rotary_heads.api import rotary_heads
 from pallas_kernels.short_conv.api import short_conv
 from pallas_kernels.short_conv.operands import Heads
-from pallas_kernels.tiles import all_product_tiles, on_mosaic, target_generation
+from pallas_kernels.tiles import on_mosaic, target_generation
 from pallas_kernels.tuned import choices_for
 
 # This tree has whole and ragged tiles of both origins, a bidirectional span, branches, and NaN padding.
@@ -80,12 +82,10 @@ def trial_of(case: Case) -> Trial:
         x, gain = product_operands(TREE.real, case.sizes[0], 1, "float32")
         return Trial(partial(rms_norm, eps=1e-6, dtype=case.dtype), (x, gain[:, 0] + 0.3), tolerance)
     if case.operation in ("product", "8-bit product"):
-        x, weight = product_operands(TREE.real, 640, 832, case.dtype)
-        return Trial(
-            _with_every_tile,
-            (x, weight if case.operation == "product" else scaled_weight(jnp.asarray(weight))),
-            tolerance,
-        )
+        x, weight = product_operands(max(FEWEST_MOSAIC_LINES.values()) + 64, 640, 768, case.dtype)
+        if case.operation == "8-bit product":
+            return Trial(_with_every_tile, (x, scaled_weight(jnp.asarray(weight))), tolerance)
+        return Trial(_with_every_tile if case.exact else _gated, (x, weight), tolerance)
     if case.operation == "experts":
         return Trial(
             _experts_at_each_size,
@@ -125,19 +125,22 @@ def _rotary(projected: list[Any], *operands: Any, heads: rotary.Heads, kernels: 
     return rotary_heads(projected, *operands, heads=heads, dtype=projected[0].dtype.name, eps=1e-6, kernels=kernels)
 
 
+def _gated(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
+    return matrix_products(x, [weight], dtype=x.dtype, gated=True, kernels=kernels)
+
+
 def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
     """The last result counts the values in which two tiles differ, since exact mode needs them to agree bit for bit."""
+    onto = jnp.ones((len(x), outputs_of(weight)), jnp.float32)
+    chosen = [matrix_products(x, [weight], onto, kernels=kernels), _gated(x, weight, kernels=kernels)]
     if kernels == "xla":
-        return [*(matrix_products(x, [weight], gated=gated, kernels=kernels) for gated in (False, True)), 0]
-    from pallas_kernels.matrix_product import triton
-
-    multiply = partial(triton.matrix_products, x, [weight], dtype=jnp.float32, interpret=kernels == "interpret")
-    every = all_product_tiles(target_generation(), 1 if isinstance(weight, Scaled) else x.dtype.itemsize)
-    results = [[multiply(gated=gated, tiles=tiles) for gated in (False, True)] for tiles in every]
-    return [
-        *results[0],
-        sum(jnp.sum(one != first) for own in results for [one], [first] in zip(own, results[0], strict=True)),
-    ]
+        return [*chosen, *(matrix_products(x, [weight], gated=gated, kernels=kernels) for gated in (False, True)), 0]
+    narrow, generation = isinstance(weight, Scaled), target_generation()
+    multiply = partial(product.matrix_products, x, [weight], None, dtype=jnp.float32, interpret=kernels == "interpret")
+    every = all_triton_tiles(generation, 1 if narrow else x.dtype.itemsize)
+    first, *others = ([multiply(gated=gated, tiles=tiles)[0] for gated in (False, True)] for tiles in every)
+    differing = sum(jnp.sum(one != other) for own in others for one, other in zip(own, first, strict=True))
+    return [*chosen, *first, differing]
 
 
 def _experts_at_each_size(x: Any, chosen: Any, shares: Any, *matrices: Any, kernels: Kernels) -> list[Any]:

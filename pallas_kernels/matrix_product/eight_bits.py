@@ -7,7 +7,7 @@ product.
 
 import math
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,10 @@ class Scaled(NamedTuple):
 
     values: Int8[Array, "lines inputs"]
     scales: Float[Array, " lines"]
+
+
+def outputs_of(weight: Any) -> int:
+    return weight.scales.shape[0] if isinstance(weight, Scaled) else weight.shape[1]
 
 
 def scaled_weight(weight: Float[Array, "inputs outputs"]) -> Scaled:

@@ -13,47 +13,35 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.matrix_product.eight_bits import Scaled
-from pallas_kernels.matrix_product.triton_rounding import round_lines
-from pallas_kernels.tiles import ProductTiles, product_tiles, target_generation
+from pallas_kernels.matrix_product.eight_bits import Scaled, outputs_of
+from pallas_kernels.matrix_product.tiles import ProductTiles
 from pallas_kernels.triton_ops import Ref, launch, load, part_of, product, silu, split, store
 
 
-def matrix_products(
-    x: Float[Array, "lines inputs"],
+def multiply(
+    x: Float[Array, "lines inputs"] | Scaled,
     weights: list[Any],
+    onto: Float[Array, "lines outputs"] | None,
     *,
     dtype: DTypeLike,
     gated: bool,
+    tiles: ProductTiles,
     interpret: bool,
-    tiles: ProductTiles | None = None,
-) -> list[Float[Array, "lines _"]]:
-    narrow = isinstance(weights[0], Scaled)
-    left = round_lines(x, interpret=interpret) if narrow else x
-    element_bytes = 1 if narrow else max(part.dtype.itemsize for part in (x, *weights))
-
-    def multiply(weights: list[Any]) -> Array:
-        outputs = sum(map(_outputs, weights))
-        own = tiles or product_tiles(target_generation(), element_bytes, len(x), outputs)
-        return launch(
-            partial(_multiply, tiles=own, gated=gated),
-            ShapeDtypeStruct((len(x), outputs // (1 + gated)), dtype),
-            name="matrix_product",
-            # Lines vary fastest, so that the programs which read the same weights run at the same time.
-            grid=(pl.cdiv(len(x), own.lines), pl.cdiv(outputs, own.columns)),
-            warps=own.warps,
-            stages=own.stages,
-            interpret=interpret,
-        )(left, weights)
-
-    return [multiply(weights)] if gated else [multiply([weight]) for weight in weights]
+) -> Float[Array, "lines outputs"]:
+    lines, outputs = len(x.values if isinstance(x, Scaled) else x), sum(map(outputs_of, weights))
+    return launch(
+        partial(_multiply, tiles=tiles, gated=gated),
+        ShapeDtypeStruct((lines, outputs // (1 + gated)), dtype),
+        name="matrix_product",
+        # Lines vary fastest, so that the programs which read the same weights run at the same time.
+        grid=(pl.cdiv(lines, tiles.lines), pl.cdiv(outputs, tiles.columns)),
+        warps=tiles.warps,
+        stages=tiles.stages,
+        interpret=interpret,
+    )(x, weights, onto)
 
 
-def _outputs(weight: Any) -> int:
-    return weight.scales.shape[0] if isinstance(weight, Scaled) else weight.shape[1]
-
-
-def _multiply(x: Ref, weights: list[Ref], result: Ref, *, tiles: ProductTiles, gated: bool) -> None:
+def _multiply(x: Ref, weights: list[Ref], onto: Ref, result: Ref, *, tiles: ProductTiles, gated: bool) -> None:
     narrow, outputs = isinstance(x, Scaled), result.shape[1]
     inputs = (x.values if narrow else x).shape[1]
     lines = part_of(result.shape[0], tiles.lines, pl.program_id(0))
@@ -61,7 +49,7 @@ def _multiply(x: Ref, weights: list[Ref], result: Ref, *, tiles: ProductTiles, g
     parts = [
         (weight, columns._replace(start=first + columns.start))
         for weight in weights
-        for first in range(0, _outputs(weight), outputs)
+        for first in range(0, outputs_of(weight), outputs)
     ]
 
     def step(index: Array, sums: list[Array]) -> list[Array]:
@@ -82,4 +70,5 @@ def _multiply(x: Ref, weights: list[Ref], result: Ref, *, tiles: ProductTiles, g
     if narrow:
         scales = load(x.scales, lines)[:, None]
         sums = [total * scales * load(ref.scales, own)[None, :] for (ref, own), total in zip(parts, sums, strict=True)]
-    store(result, lines, columns, value=silu(sums[0]) * sums[1] if gated else sums[0])
+    value = silu(sums[0]) * sums[1] if gated else sums[0]
+    store(result, lines, columns, value=value if onto is None else load(onto, lines, columns) + value)

@@ -12,7 +12,13 @@ from pallas_kernels.matrix_product.eight_bits import Scaled, rounded, turned
 
 
 def matrix_products(
-    x: Float[Array, "lines inputs"], weights: list[Any], *, dtype: DTypeLike, gated: bool, static_bounds: bool = False
+    x: Float[Array, "lines inputs"],
+    weights: list[Any],
+    onto: Array | None,
+    *,
+    dtype: DTypeLike,
+    gated: bool,
+    static_bounds: bool = False,
 ) -> list[Float[Array, "lines _"]]:
     """There is no loop, so `static_bounds` changes nothing."""
     if isinstance(weights[0], Scaled):
@@ -23,7 +29,7 @@ def matrix_products(
     if gated:
         gate, values = sums if len(sums) == 2 else jnp.split(sums[0], 2, axis=1)
         sums = [jax.nn.silu(gate) * values]
-    return [total.astype(dtype) for total in sums]
+    return [(total if onto is None else onto + total).astype(dtype) for total in sums]
 
 
 def _product(x: Array, weight: Array) -> Array:

@@ -67,7 +67,7 @@ def size(arrays):
 
 def compile_pass(target, shape, tokens, quantize=False):
     """The programs that a server runs, one after the other, and its store with a cache of 1 GB."""
-    config, weights = SHAPES[shape][0], weights_of(shape, GPU.cuts if tokens <= GPU.largest_cut else (), quantize)
+    config, weights = SHAPES[shape][0], weights_of(shape, GPU.cuts, quantize)
     pool = Pool(config, jnp.bfloat16, cache_bytes=2**30, row_pages=BUCKETS.listed_pages)
     memory = memory_shapes(config, BFLOAT16, pages=pool.pages, slots=pool.slots, lines=max(tokens, BUCKETS.budget))
     layout = empty_layout(config, tokens)

@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 
 from pallas_kernels.check.samples import product_operands
+from pallas_kernels.matrix_product import gpu
 from pallas_kernels.matrix_product.api import matrix_products
 from pallas_kernels.matrix_product.eight_bits import scaled_weight
+from pallas_kernels.matrix_product.tiles import CORES, MosaicProductTiles
 from pallas_kernels.rms_norm.api import rms_norm
 from pallas_kernels.rounding import sum_in_order
+
+USUAL, FOR_MOSAIC = [None], "any shape"
 
 
 def multiply(x, weights, **options):
@@ -31,7 +35,9 @@ def test_products_match_float64_apart_and_gated_at_ragged_sizes(kernels, dtype):
     apart = multiply(x, halves, kernels=kernels)
     joined, of_halves = (multiply(x, own, gated=True, kernels=kernels)[0] for own in ([weight], halves))
 
-    np.testing.assert_allclose(np.hstack(apart), expected, atol=1e-5)
+    [added] = multiply(x, [weight], onto=np.ones(expected.shape, np.float32), kernels=kernels)
+
+    np.testing.assert_allclose([np.hstack(apart), added - 1], [expected] * 2, atol=1e-5)
     np.testing.assert_allclose([joined, of_halves], [gated(expected)] * 2, atol=1e-5)
 
 
@@ -70,3 +76,27 @@ def test_an_ordered_sum_is_right_and_the_same_beside_any_other_lines(count):
 
     np.testing.assert_allclose(many, terms.sum(1, np.float64), atol=1e-4)
     np.testing.assert_array_equal(many[7:9], few)
+
+
+@pytest.mark.parametrize(
+    ("narrow", "columns", "way"),
+    [(True, 160, "onto"), (True, 256, "gated"), (True, 128, "plain"), (False, 256, "gated")],
+)
+def test_several_rounds_of_mosaic_s_tiles_give_what_xla_does(kernels, usual, monkeypatch, narrow, columns, way):
+    if usual is None:
+        pytest.skip("these are Mosaic's tiles")
+    monkeypatch.setitem(CORES, "hopper", 2)
+    x, weight = product_operands(192, 640, 2 * columns, "bfloat16")
+    weights = (
+        [scaled_weight(jnp.asarray(half)) for half in np.split(weight, 1 + (way == "gated"), axis=1)]
+        if narrow
+        else [weight]
+    )
+    onto = np.random.default_rng(1).standard_normal((len(x), weight.shape[1]), np.float32) if way == "onto" else None
+    options = {"dtype": "float32" if way == "onto" else "bfloat16", "gated": way == "gated"}
+    tiles = MosaicProductTiles(columns, stages=3)
+
+    [actual] = gpu.matrix_products(x, weights, onto, tiles=tiles, interpret=kernels == "interpret", **options)
+
+    [expected] = matrix_products(x, weights, onto, kernels="xla", **options | {"dtype": "float32"})
+    np.testing.assert_allclose(actual.astype(np.float32), expected, atol=0.004, rtol=2**-8)

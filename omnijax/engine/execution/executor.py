@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, repeat
@@ -62,9 +63,7 @@ class Executor:
         """A failed pass has taken the store with it. No pack runs until the engine has reset this."""
 
     def weights(self, adapter: str | None, bucket: int = 0) -> Weights:
-        starts = self._cut_starts if bucket <= self.tuning.largest_cut else (0,)
-        if bucket > self._largest_fixed:
-            starts = self._block_starts
+        starts = self._cut_starts if bucket <= self._largest_fixed else self._block_starts
         return self.decoders.weights(adapter, starts, arranged=self._arranged, merge=not self.numerics.exact)
 
     def launch(self, adapter: str | None, layout: Layout, features: Sequence[Features]) -> Pending:
@@ -104,8 +103,10 @@ class Executor:
         programs: Iterable[tuple[Flat, Integers, Fixed | int]] = [(block, sent, 0) for block in weights.kinds]
         if bucket <= self._largest_fixed:
             programs = zip(weights.blocks, chain([integers], repeat(sent)), map(Fixed, weights.starts), strict=False)
-        for block, *given in programs:
-            compile_ahead(run_block, block, weights.ends, memory, *given, self.decoders.config, self.numerics)
+        common = self.decoders.config, self.numerics
+        calls = [(run_block, block, weights.ends, memory, *given, *common) for block, *given in programs]
+        with ThreadPoolExecutor(len(calls), "omnijax-compile-call") as threads:
+            list(threads.map(lambda call: compile_ahead(*call), calls))
 
     def rehearse(self, adapter: str | None, layout: Layout) -> None:
         """Run a pack that keeps nothing through each of its programs, and wait for it."""

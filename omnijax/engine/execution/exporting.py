@@ -103,7 +103,11 @@ def _kept(order: _Order) -> bytearray:
 
 def _trace_apart(message: bytes) -> bytes | None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment |= {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_TRACEBACK_FILTERING": "off",
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+    }
     try:
         return subprocess.run(
             CHILD, input=message, env=environment, capture_output=True, check=True, timeout=PATIENCE_SECONDS
