@@ -12,28 +12,44 @@ Operation = Callable[..., Any]
 
 
 def run_chosen(
-    kernels: Kernels, xla: Operation, kernel: Operation, operands: tuple[Any, ...], *, beyond_kernel: str | None
+    kernels: Kernels,
+    xla: Operation,
+    kernel: Operation,
+    operands: tuple[Any, ...],
+    *,
+    beyond_kernel: str | None,
+    to_derive: Operation | None = None,
 ) -> Any:
-    """Apply one implementation to `operands`. The derivative is always that of `xla` with static loop bounds.
+    """Apply one implementation to `operands`. `beyond_kernel` says why the kernel cannot take them, if it cannot.
 
-    `beyond_kernel` says why the kernel cannot take these operands, if it cannot.
+    The derivative is that of `xla` with static loop bounds. Where the kernel runs, it is that of `to_derive` if there
+    is one, since a GPU is slow at such loops.
     """
     if kernels not in get_args(Kernels):
         raise ValueError(f"kernels is {kernels!r}; choose one of {', '.join(get_args(Kernels))}")
     if beyond_kernel and kernels not in ("auto", "xla"):
         raise ValueError(f"{beyond_kernel}; choose the kernels 'auto' or 'xla'")
 
-    def forward(*operands: Any) -> Any:
+    def either(plain: Operation, on_gpu: Operation, *operands: Any) -> Any:
         if kernels not in ("auto", "xla"):
-            return kernel(*operands, interpret=kernels == "interpret")
+            return on_gpu(*operands, interpret=kernels == "interpret")
         if kernels == "xla" or beyond_kernel or not _has_triton():
-            return xla(*operands)
-        return lax.platform_dependent(*operands, cuda=partial(kernel, interpret=False), default=xla)
+            return plain(*operands)
+        return lax.platform_dependent(*operands, cuda=partial(on_gpu, interpret=False), default=plain)
+
+    def pull_back(function: Operation, operands: tuple[Any, ...], cotangent: Any, **options: bool) -> tuple[Any, ...]:
+        slopes = jax.vjp(partial(function, **options), *operands)[1](cotangent)
+        return jax.tree.map(lambda slope: None if slope.dtype == jax.dtypes.float0 else slope, slopes)
 
     def backward(operands: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
-        return jax.vjp(partial(xla, static_bounds=True), *operands)[1](cotangent)
+        plain = partial(pull_back, xla, static_bounds=True)
+        return (
+            either(plain, partial(pull_back, to_derive), operands, cotangent)
+            if to_derive
+            else plain(operands, cotangent)
+        )
 
-    operation = jax.custom_vjp(forward)
+    operation = jax.custom_vjp(lambda *operands: either(xla, kernel, *operands))
     operation.defvjp(lambda *operands: (operation(*operands), operands), backward)
     return operation(*operands)
 

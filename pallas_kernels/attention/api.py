@@ -1,11 +1,12 @@
 """This is the entry point for masked attention."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention import gpu, xla
+from pallas_kernels.attention import derivative, gpu, xla
 from pallas_kernels.choice import Kernels, expect_shape, run_chosen
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 from pallas_kernels.tiles import LARGEST_HEAD
@@ -34,6 +35,7 @@ def masked_attention(
         partial(gpu.attention, exact=exact, mosaic=kernels != "triton"),
         (query, key, value, ranges, pages),
         beyond_kernel=f"the head size is {size}, and the kernel takes {LARGEST_HEAD}" if size > LARGEST_HEAD else None,
+        to_derive=_to_derive,
     )
 
 
@@ -49,6 +51,16 @@ def _check_shapes(query: Array, key: Array, value: Array, ranges: KeyRanges, pag
 
 
 def _on_xla(query: Array, key: Array, value: Array, ranges: KeyRanges, pages: Pages | None, **options: bool) -> Array:
+    return _without_padding(partial(xla.attention, pages=pages, **options), query, key, value, ranges)
+
+
+def _to_derive(query: Array, key: Array, value: Array, ranges: KeyRanges, pages: Pages | None, **_: bool) -> Array:
+    if pages is None and 0 < len(query) ** 2 * query.shape[1] <= derivative.MOST_SCORES:
+        return _without_padding(derivative.attention, query, key, value, ranges)
+    return _on_xla(query, key, value, ranges, pages, static_bounds=True)
+
+
+def _without_padding(attend: Callable[..., Array], query: Array, key: Array, value: Array, ranges: KeyRanges) -> Array:
     # A padding query may hold NaN, which the backward pass would carry into every key of its block.
     real = (ranges.first < ranges.last)[:, None, None]
-    return jnp.where(real, xla.attention(jnp.where(real, query, 0), key, value, ranges, pages, **options), 0)
+    return jnp.where(real, attend(jnp.where(real, query, 0), key, value, ranges), 0)

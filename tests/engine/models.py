@@ -83,9 +83,7 @@ def adapted(base, seed):
     return model
 
 
-SMALL_GPU = replace(
-    GPU, buckets=(64, 128), first_buckets=(128,), pass_cost=24, cuts=(0.5,), largest_cut=64, normaliser_lines=16
-)
+SMALL_GPU = replace(GPU, buckets=(64, 128), first_buckets=(128,), pass_cost=24, cuts=(0.5,), normaliser_lines=16)
 """A GPU's way of running, on whichever device there is. A model of two blocks needs a later cut to get two calls."""
 
 

@@ -11,7 +11,10 @@ import pytest
 from jax import P
 from jax import ShapeDtypeStruct as Shape
 
+from omnijax.engine.execution.compiling import COMPILER_OPTIONS
 from pallas_kernels import KeyRanges, Pages, PageTable, chunk_table, gated_delta_rule, masked_attention
+from pallas_kernels.check.cases import SUPPORTED_MODELS
+from pallas_kernels.check.trial import trial_of
 from pallas_kernels.experts.api import routed_mlp
 from pallas_kernels.short_conv.api import short_conv
 from pallas_kernels.short_conv.operands import Heads, Past
@@ -157,3 +160,37 @@ def test_both_kernels_compile_over_two_devices_with_no_traffic_between_them():
         assert program.launches(kernel) == 1
         assert program.outside_command_buffers() == []
         assert not any(word in program.text for word in ("all-gather", "all-reduce", "all-to-all", "collective"))
+
+
+@pytest.mark.parametrize(("target", "dtype"), list(product(TARGETS, ["bfloat16", "float32"])))
+def test_the_derivative_of_the_delta_rule_compiles_without_a_loop(target, dtype):
+    *tokens, _, states = delta_operands(2048, 64, dtype)
+    table, states = chunk_table([], capacity=40), states.update(shape=(20, *states.shape[1:]))
+
+    def slopes(tokens, table, states):
+        return jax.grad(lambda tokens: gated_delta_rule(*tokens, table, states, kernels="triton")[0].sum())(tokens)
+
+    program = compile_for(mesh_of(target), jax.jit(slopes, compiler_options=COMPILER_OPTIONS), tokens, table, states)
+
+    print(f"\n{program.usage('delta_carry')}, {program.memory.temp_size_in_bytes >> 20} MiB")
+    assert program.launches("delta_carry") == 2
+    assert " while(" not in program.text
+
+
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [
+        (target, case)
+        for target in TARGETS
+        for case in SUPPORTED_MODELS
+        if case.operation in ("rotary", "product", "8-bit product", "norm")
+    ],
+    ids=str,
+)
+def test_the_heads_the_products_and_the_norm_compile_as_the_start_up_check_runs_them(target, case):
+    trial = trial_of(case)
+
+    program = compile_for(mesh_of(target), jit(partial(trial.operation, kernels="triton")), *trial.operands)
+
+    assert program.ptx
+    assert program.outside_command_buffers() == []

@@ -1,0 +1,51 @@
+"""A GPU's own forms of the derivatives, against XLA's loops, which meet the oracles in each operation's tests."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Segment, chunk_table, gated_delta_rule, masked_attention
+from pallas_kernels.check.samples import Tree, attention_operands, delta_operands, key_ranges
+
+TREE = Tree(37, (3, 5, 20), padding=7, bidirectional=True)
+
+
+def assert_same_slopes(operation, operands, kernels, dtype):
+    if kernels == "xla":
+        pytest.skip("it is the reference")
+
+    def slopes(kernels, operands):
+        def loss(*operands):
+            results = jax.tree.leaves(operation(*operands, kernels=kernels))
+            return sum(jnp.sum(one * np.sin(np.arange(one.size)).reshape(one.shape)) for one in results)
+
+        return jax.jit(jax.grad(loss, range(len(operands))))(*operands)
+
+    wide = [operand.astype(np.float32) for operand in operands]
+    for actual, expected in zip(slopes(kernels, operands), slopes("xla", wide), strict=True):
+        error = np.linalg.norm(np.asarray(actual, np.float32) - expected) / np.linalg.norm(expected)
+        assert error < (1e-4 if dtype == "float32" else 0.016)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_with_all_scores_at_once(kernels, dtype):
+    *operands, ranges, _ = attention_operands(TREE, (4, 2), 24, dtype)
+
+    assert_same_slopes(lambda *x, kernels: masked_attention(*x, ranges, kernels=kernels), operands, kernels, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float32", 24), pytest.param("bfloat16", 128, marks=pytest.mark.thorough)]
+)
+def test_the_delta_rule_from_a_stored_state_with_branches_that_share_a_chunk(kernels, dtype, size):
+    *operands, _, states = delta_operands(TREE, (1, 2), size, dtype, 16)
+    segments = [Segment(0, 37, source=0, saves=((37, 1),)), Segment(37, 8, source=1), Segment(45, 20, source=1)]
+    table = replace(chunk_table(segments, chunk_size=16, capacity=8), subtree_end=key_ranges(TREE).last)
+
+    def operation(*x, kernels):
+        return gated_delta_rule(*x[:5], table, x[5], kernels=kernels)
+
+    assert_same_slopes(operation, [*operands, states], kernels, dtype)
