@@ -40,7 +40,7 @@ def carry(
         tuple(ShapeDtypeStruct(shape, jnp.float32) for shape in shapes),
         name="delta_carry",
         grid=(pl.cdiv(value_size, COLUMNS), heads),
-        warps=4,
+        warps=8,
         stages=1,
         interpret=interpret,
         aliases={0: 2},
@@ -72,12 +72,15 @@ def _program(
         store(before, chunk, head, rows, columns, value=state)
         total = load(pool, target, head, rows, columns) + load(steps.fade, chunk, head) * state
         parts = split(state, terms)
-        for part in range(pl.cdiv(count, LINES_AT_ONCE)):
-            own = part_of(count, LINES_AT_ONCE, head * 0 + part)
+
+        def some_lines(part: Array, total: Array) -> Array:
+            own = part_of(count, LINES_AT_ONCE, part)
             left, right = (split(load(ref, chunk, head, own, rows), terms) for ref in (steps.left, steps.right))
             result = product(left, parts, onto=load(steps.base, chunk, head, own, columns))
             store(lines, chunk, head, own, columns, value=result)
-            total = product(right, split(result, terms), contract=(0, 0), onto=total)
+            return product(right, split(result, terms), contract=(0, 0), onto=total)
+
+        total = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(count, LINES_AT_ONCE)), some_lines, total)
         store(pool, target, head, rows, columns, value=total)
 
     lax.fori_loop(jnp.int32(0), jnp.int32(chunks), step, None)

@@ -154,5 +154,5 @@ def test_one_buffer_of_integers_is_all_that_a_pass_takes_from_the_host(monkeypat
 
     run(running, ask(text(150, 0), 1, pictures=((3, picture((2, 3), 0)),), picks=((159, 7),)))
 
-    # A pack of 128 is one call. One of 64 is cut in two, and its second call takes nothing from the host.
-    assert sent == [[(np.int32, 1)], [(np.int32, 1)], []]
+    # Each of the two packs is cut in two, and its second call takes nothing from the host.
+    assert sent == [[(np.int32, 1)], []] * 2

@@ -87,8 +87,12 @@ def test_a_bucket_that_fails_to_compile_is_stood_in_for_and_holds_up_no_other(mo
     assert running.executor.encoders[None].bucket(SMALL_PICTURE.token_count) == 256
 
 
-@pytest.mark.parametrize(("exact", "threads"), [(True, 2), (False, 1)], ids=["exact", "one-thread"])
-def test_nothing_is_left_to_the_background_in_exact_mode_or_with_one_thread(monkeypatch, exact, threads):
+@pytest.mark.parametrize(
+    ("exact", "threads", "left"), [(True, 2, {192}), (False, 1, set())], ids=["exact", "one-thread"]
+)
+def test_no_picture_is_left_to_the_background_in_exact_mode_and_nothing_with_one_thread(
+    monkeypatch, exact, threads, left
+):
     running, compiled = gpu_engine(ONE_LAYER, usual=(128, 192, 256), exact=exact), []
     monkeypatch.setattr(running.executor, "compile", lambda _, layout: compiled.append(len(layout.pack.tokens)))
     for name in ("compile_picture", "rehearse"):
@@ -96,5 +100,5 @@ def test_nothing_is_left_to_the_background_in_exact_mode_or_with_one_thread(monk
 
     WarmUp(running, 256, threads=threads).run(leave_finer=True)
 
-    assert sorted(compiled) == [128, 192, 256]
-    assert not running.sizes.missing | running.executor.encoders[None].compiling
+    assert (set(compiled), running.sizes.missing) == ({128, 192, 256} - left, left)
+    assert not running.executor.encoders[None].compiling

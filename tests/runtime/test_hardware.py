@@ -61,15 +61,22 @@ def test_a_cpu_and_a_gpu_that_does_not_tell_its_memory_get_a_gigabyte(monkeypatc
     assert default_cache_bytes(monkeypatch, platform, memory) == GIB
 
 
+ALWAYS = [
+    ("attention", (16,), "bfloat16"),
+    ("rotary", (16, LLAMA.rotary_size), "bfloat16"),
+    ("product", (), "bfloat16"),
+]
+
+
 @pytest.mark.parametrize(
     ("settings", "decoder", "vision", "expected"),
     [
-        (Settings(), LLAMA, None, [("attention", (16,), "bfloat16")]),
+        (Settings(), LLAMA, None, ALWAYS),
         (
             Settings(),
             replace(LLAMA, width=96, experts=ExpertsConfig(count=8, chosen=2, width=32)),
             None,
-            [("attention", (16,), "bfloat16"), ("experts", (96, 32), "bfloat16")],
+            [*ALWAYS, ("experts", (96, 32), "bfloat16")],
         ),
         (
             Settings(dtype="float32", exact=True),
@@ -79,15 +86,22 @@ def test_a_cpu_and_a_gpu_that_does_not_tell_its_memory_get_a_gigabyte(monkeypatc
                 ("attention", (16,), "float32", True),
                 ("delta rule", (16, 16), "float32", True),
                 ("convolution", (16, 16), "float32"),
+                ("rotary", (16, HYBRID.rotary_size), "float32"),
+                ("product", (), "float32", True),
+                ("norm", (HYBRID.width,), "float32"),
             ],
         ),
         (
-            Settings(),
+            Settings(quantize="int8"),
             HYBRID,
             replace(VISION, width=144),
             [
                 ("attention", (16,), "bfloat16"),
+                ("rotary", (16, HYBRID.rotary_size), "bfloat16"),
+                ("product", (), "bfloat16"),
+                ("8-bit product", (), "bfloat16"),
                 ("attention", (72,), "float16"),
+                ("rotary", (72, 72), "float16"),
                 # Training keeps to bfloat16.
                 *(
                     (name, (16, 16), dtype)
@@ -97,7 +111,7 @@ def test_a_cpu_and_a_gpu_that_does_not_tell_its_memory_get_a_gigabyte(monkeypatc
             ],
         ),
     ],
-    ids=["llama", "experts", "exact-float32", "with-a-tower"],
+    ids=["llama", "experts", "exact-float32", "8-bits-with-a-tower"],
 )
 def test_the_kernel_check_tries_only_what_the_model_uses(monkeypatch, settings, decoder, vision, expected):
     tried = []
