@@ -18,11 +18,12 @@ from pathlib import Path
 import torch
 import transformers
 from fla.modules.causal_conv1d import causal_conv1d
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 VERSION = 1
 LENGTHS = (64, 128, 256, 512, 1024, 2048, 4096, 16384)
-WAYS = ("limit", "installed", "tuned")
+WAYS = ("limit", "delta-rule", "installed", "tuned")
 UNTIMED = 2
 LAST_PROJECTIONS = ("o_proj", "out_proj", "down_proj")
 
@@ -53,6 +54,17 @@ def forward(decoder: torch.nn.Module, tokens: int) -> Work:
     ids = torch.randint(decoder.config.vocab_size, (1, tokens), device="cuda")
     # Building the masks reads from the GPU, which a CUDA graph cannot hold. With none, attention is causal.
     return partial(decoder, ids, attention_mask=dict.fromkeys(decoder.config.layer_types), use_cache=False)
+
+
+def delta_rule(config: transformers.PretrainedConfig, tokens: int) -> Work:
+    """Run FLA's kernels alone, once for each of the model's delta layers."""
+    draw = partial(torch.randn, 1, tokens, device="cuda", dtype=torch.bfloat16)
+    keys = (draw(config.linear_num_key_heads, config.linear_key_head_dim) for _ in range(2))
+    query, key = (torch.nn.functional.normalize(part, dim=-1) for part in keys)
+    value = draw(config.linear_num_value_heads, config.linear_value_head_dim)
+    beta, decay = value[..., 0].sigmoid(), -value[..., 1].float().abs() / 16
+    layers = config.layer_types.count("linear_attention")
+    return lambda: [chunk_gated_delta_rule(query, key, value, g=decay, beta=beta) for _ in range(layers)]
 
 
 def tune(decoder: torch.nn.Module) -> None:
@@ -108,6 +120,8 @@ def main() -> None:
     # Tuning changes the model for good, so the ways keep their order.
     for way in (way for way in WAYS if way in flags.ways):
         make = partial(products, joined_matrices(decoder)) if way == "limit" else partial(forward, decoder)
+        if way == "delta-rule":
+            make = partial(delta_rule, config)
         if way == "tuned":
             tune(decoder)
         times = result["milliseconds"][way] = {}

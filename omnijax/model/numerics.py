@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
@@ -88,7 +89,21 @@ def product(
     x, weight = x.astype(dtype), weight.astype(dtype)
     precision = numerics.precision if dtype == jnp.float32 else None
     written = jnp.promote_types(dtype, result_dtype)
+    if numerics.for_gradients and written != dtype:
+        return _with_narrow_slopes(x, weight).astype(result_dtype)
     return jnp.dot(x, weight, precision=precision, preferred_element_type=written).astype(result_dtype)
+
+
+@jax.custom_vjp
+def _with_narrow_slopes(x: Float[Array, "lines inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
+    """The slope of a float32 sum is float32, and would have the backward pass widen the whole weight to meet it."""
+    return jnp.dot(x, weight, preferred_element_type=jnp.float32)
+
+
+_with_narrow_slopes.defvjp(
+    lambda *operands: (_with_narrow_slopes(*operands), operands),
+    lambda operands, slope: jax.vjp(jnp.dot, *operands)[1](slope.astype(operands[0].dtype)),
+)
 
 
 def kernel_products(

@@ -41,7 +41,7 @@ def carry(
         name="delta_carry",
         grid=(pl.cdiv(value_size, COLUMNS), heads),
         warps=8,
-        stages=1,
+        stages=2,
         interpret=interpret,
         aliases={0: 2},
     )(pool, steps, sources, targets)

@@ -63,12 +63,26 @@ def test_changed_decisions_are_counted_apart_from_those_that_were_near_ties():
         ("screenshots", ("--shape", "tiny", "--rounds", 1), 4),
         ("screenshot_memory", ("--shape", "tiny"), 1),
         ("experts", ("--shape", "tiny", "--rounds", 1, "--tokens", 64), 1),
+        ("training", ("--shape", "tiny", "--rounds", 1, "--state", 20), 1),
         ("ready", ("--model", "tiny"), 2),
         ("fairness", ("--cases", "stalled", "text"), 3),
     ],
 )
 def test_each_target_gets_a_verdict(tmp_path, script, flags, verdicts):
     assert sum(result["met"] is not None for result in results_of(tmp_path, script, *flags)) == verdicts
+
+
+@pytest.mark.slow
+def test_the_passes_benchmark_times_every_mode_on_rows_and_on_a_file_of_lengths(tmp_path):
+    (tmp_path / "lengths").write_text("70 90")
+    flags = ("--shape", "tiny", "--rounds", 2, "--lengths", 100, "--lengths-file", tmp_path / "lengths")
+
+    results = results_of(tmp_path, "passes", *flags)
+
+    assert {one["case"]: [*map(len, one["seconds"].values())] for one in results} == {
+        "row-100": [2] * 3,
+        "traffic": [2] * 3,
+    }
 
 
 @pytest.mark.slow

@@ -58,6 +58,7 @@ class Executor:
         self._memory: Memory | None = None
         """It is allocated by the first pack, so that a model which is only trained or saved has none."""
         self.scorer = None if row_head is None else RowScorer(row_head, numerics, pages=pages, lines=self._shapes.lines)
+        self._compiled: set[tuple[str | None, int]] = set()
         self._lock = threading.Lock()
         self.lost_store = False
         """A failed pass has taken the store with it. No pack runs until the engine has reset this."""
@@ -68,7 +69,11 @@ class Executor:
 
     def launch(self, adapter: str | None, layout: Layout, features: Sequence[Features]) -> Pending:
         """`features` are those of `layout.pictures`."""
-        return self._launch(self.weights(adapter, len(layout.pack.tokens)), layout, features)
+        bucket = len(layout.pack.tokens)
+        if bucket <= self._largest_fixed and (adapter, bucket) not in self._compiled:
+            # Left to the launch, the pass's calls would compile one after another.
+            self.compile(adapter, layout)
+        return self._launch(self.weights(adapter, bucket), layout, features)
 
     def launch_in_steps(self, adapter: str | None, layout: Layout, features: Sequence[Features]) -> Steps[Pending]:
         """Run a pack that is larger than the usual ones. Between its blocks, other packs may use the store."""
@@ -107,6 +112,7 @@ class Executor:
         calls = [(run_block, block, weights.ends, memory, *given, *common) for block, *given in programs]
         with ThreadPoolExecutor(len(calls), "omnijax-compile-call") as threads:
             list(threads.map(lambda call: compile_ahead(*call), calls))
+        self._compiled.add((adapter, bucket))
 
     def rehearse(self, adapter: str | None, layout: Layout) -> None:
         """Run a pack that keeps nothing through each of its programs, and wait for it."""
