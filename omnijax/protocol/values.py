@@ -1,5 +1,6 @@
 """Decode plain JSON values, and refuse those that cannot be written into a prompt."""
 
+import codecs
 import json
 import math
 import re
@@ -30,7 +31,9 @@ VALUES_A_MATCH = 2**14
 CHARACTERS_A_CHECK = 2**15
 """Encoding holds the GIL too, and makes a copy, so a long text is checked in pieces."""
 HUGE_BYTES, GIVE_WAY_SECONDS = 2**23, 0.03
-"""Decoding and parsing a huge body each hold the GIL for long. A pause between them lets a small request finish."""
+"""Parsing a huge body holds the GIL for long. A pause before it lets the small requests under way finish."""
+BYTES_A_PIECE = 2**19
+"""Decoding holds the GIL too, and three times as long, but it can be done in pieces."""
 PLAIN_AS_THEY_ARE = (type(None), bool, int)
 
 
@@ -46,10 +49,7 @@ def decode_json(data: bytes | bytearray, limits: Limits) -> Json:
     """Key order, integers of any size and the difference between 1 and 1.0 are kept, because prompts spell them."""
     if len(data) > limits.body_bytes:
         raise BodyTooLargeError(f"the request has {len(data):,} bytes, over {limits.describe('body_bytes')}")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise RequestError(f"the request is not {error.encoding.upper()} text: see byte {error.start}") from None
+    text = _as_text(data)
     if not text or text.isspace():
         raise RequestError("the request is empty: expected a JSON object")
     if len(data) > HUGE_BYTES:
@@ -95,6 +95,18 @@ def quoted(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = 80
     return shortener.repr(value)
+
+
+def _as_text(data: bytes | bytearray) -> str:
+    decoder, pieces = codecs.getincrementaldecoder(json.detect_encoding(data))(), []
+    for start in range(0, len(data), BYTES_A_PIECE):
+        end = min(start + BYTES_A_PIECE, len(data))
+        try:
+            pieces.append(decoder.decode(data[start:end], final=end == len(data)))
+        except UnicodeDecodeError as error:
+            byte = end - len(error.object) + error.start
+            raise RequestError(f"the request is not {error.encoding.upper()} text: see byte {byte}") from None
+    return "".join(pieces)
 
 
 def _has_more_values(text: str, most: int) -> bool:

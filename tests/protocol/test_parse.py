@@ -197,3 +197,15 @@ def test_values_are_counted_exactly_across_matches(count):
 def test_a_string_of_commas_that_never_ends_is_invalid_json():
     with pytest.raises(RequestError, match="Unterminated string"):
         decode_json(b'["' + b'\\",' * 100_000, Limits(json_values=10))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_that_is_decoded_in_pieces_keeps_its_characters_and_the_place_of_a_fault(monkeypatch, encoding):
+    monkeypatch.setattr("omnijax.protocol.values.BYTES_A_PIECE", 5)
+    text = "包裹 é 🙂\r" * 3
+    data = json.dumps({"state": text}, ensure_ascii=False).encode(encoding)
+    cut = data[: data.rindex("🙂".encode("utf-16-le" if encoding == "utf-16" else "utf-8")) + 3]
+
+    assert decode_json(data, Limits()) == {"state": text}
+    with pytest.raises(RequestError, match=f"see byte {len(cut) - 3}$"):
+        decode_json(cut, Limits())
