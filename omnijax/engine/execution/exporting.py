@@ -24,8 +24,6 @@ import jax
 from jax import export
 from jax.sharding import AbstractDevice, AbstractMesh
 
-import omnijax
-import pallas_kernels
 from omnijax.errors import OmnijaxError
 from omnijax.files import replacing
 from pallas_kernels.tiles import has_mosaic, target_device, target_generation
@@ -131,7 +129,7 @@ def trace_for_parent() -> None:
 def _code() -> str:
     versions = [version(name) for name in ("jax", "jaxlib", "flax")]
     digest = hashlib.sha256(repr((versions, stored_choices(tiles_path()))).encode())
-    for package in (omnijax, pallas_kernels):
-        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
+    for package in ("omnijax", "pallas_kernels"):
+        for source in sorted(Path(import_module(package).__path__[0]).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()
