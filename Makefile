@@ -39,7 +39,7 @@ test-gpu-compile: .venv-jax-0.10.2/installed .venv-jax-0.12.1/installed
 # Only the newest jax can interpret the Mosaic kernels.
 test-mosaic: .venv-jax-0.12.1/installed
 	JAX_PLATFORMS=cpu .venv-jax-0.12.1/bin/pytest -m slow -k 'mosaic-interpret$(if $(ONLY), and ($(ONLY)))' \
-		tests/pallas_kernels/test_attention.py tests/pallas_kernels/test_delta_rule.py
+		tests/pallas_kernels/test_attention.py tests/pallas_kernels/test_delta_rule.py tests/pallas_kernels/test_products.py
 
 # transformers holds tokenizers below version 1, which has another API than the one in .venv.
 test-beside-transformers: .venv-transformers/installed

@@ -65,23 +65,24 @@ def size(arrays):
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
-def compile_pass(target, shape, tokens, quantize=False):
+def compile_pass(target, shape, tokens, quantize=False, numerics=BFLOAT16):
     """The programs that a server runs, one after the other, and its store with a cache of 1 GB."""
     config, weights = SHAPES[shape][0], weights_of(shape, GPU.cuts, quantize)
     pool = Pool(config, jnp.bfloat16, cache_bytes=2**30, row_pages=BUCKETS.listed_pages)
     memory = memory_shapes(config, BFLOAT16, pages=pool.pages, slots=pool.slots, lines=max(tokens, BUCKETS.budget))
     layout = empty_layout(config, tokens)
     integers = Integers.of((layout.pack, first_readout(layout.wants, tokens, BFLOAT16)))
-    compile_block = partial(compile_for, mesh_of(target), run_block, config=config, numerics=BFLOAT16)
+    compile_block = partial(compile_for, mesh_of(target), run_block, config=config, numerics=numerics)
     calls = zip(weights.blocks, map(Fixed, weights.starts), strict=True)
     return [compile_block(block, weights.ends, memory, integers, start) for block, start in calls], memory.store
 
 
 def assert_hold_the_kernels(programs, config):
-    assert sum(program.launches("masked_attention") for program in programs) == config.attention_layers
+    for kernel in ("rotary_heads", "masked_attention"):
+        assert sum(program.launches(kernel) for program in programs) == config.attention_layers
     for kernel in ("short_conv", "delta_solve", "delta_scan"):
         assert sum(program.launches(kernel) for program in programs) == config.delta_layers
-    for kernel in ("experts_up", "experts_down"):
+    for kernel in ("experts_up", "experts_down", "experts_sum"):
         assert sum(program.launches(kernel) for program in programs) == len(config.layer_types) * bool(config.experts)
 
 
@@ -132,14 +133,26 @@ def test_a_pass_in_8_bits_multiplies_integers_and_copies_no_matrix(target, token
     weights = weights_of("4b", quantize=True)
     print(f"\n{(size(weights.blocks) + size(weights.ends)) / 2**30:.2f} GiB of weights")
     matrices = [leaf.shape for leaf in jax.tree.leaves(weights.blocks) if leaf.dtype == jnp.int8]
-    text = "".join(program.text for program in programs)
-    assert len(re.findall(r"= \(s32\[\S* \S* custom-call\(.*__cublas", text)) == len(matrices)
-    # Each half of a layer rounds two inputs, however many matrices read them.
-    assert len(re.findall(r"= s8\[\S* fusion\(", text)) == 4 * (len(SHAPES["4b"][0].layer_types) - 2)
+    text, layers = "".join(program.text for program in programs), len(SHAPES["4b"][0].layer_types) - 2
+    # A gate and its values are one product, and each half of a layer rounds two inputs however many matrices read them.
+    assert sum(program.launches("matrix_product") for program in programs) >= len(matrices) - layers
+    assert sum(program.launches("round_lines") for program in programs) == 4 * layers
+    assert not re.search(r"= \(s32\[\S* \S* custom-call\(.*__cublas", text)
     made = re.findall(r"= \w+\[(\d+),(\d+)\]\S* (?:copy|transpose|convert|concatenate|pad)\(", text)
     assert not {tuple(sorted(map(int, shape))) for shape in made} & {tuple(sorted(shape)) for shape in matrices}
     for program in programs:
         assert_never_waits_for_the_host(program)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_each_call_of_a_pass_in_exact_mode_is_one_cuda_graph_with_no_product_of_the_library(target):
+    programs, store = compile_pass(target, "4b", 256, numerics=Numerics("bfloat16", exact=True))
+
+    assert_hold_the_kernels(programs, SHAPES["4b"][0])
+    for program in programs:
+        assert "__cublas" not in program.text
+        assert_never_waits_for_the_host(program)
+        assert_keeps_the_store_in_place(program, store)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from omnijax.model.layers import GatedMLP
+from omnijax.model.numerics import Numerics
 from pallas_kernels.check.samples import product_operands
 from pallas_kernels.matrix_product import gpu
 from pallas_kernels.matrix_product.api import matrix_products
@@ -55,6 +58,38 @@ def test_products_in_8_bits_are_within_their_steps_and_a_fault_stays_in_its_line
         assert not actual[0].any()
         assert not np.isfinite(actual[1:3]).any()
         assert (np.linalg.norm(actual[3:] - wanted, axis=1) < steps * np.linalg.norm(wanted, axis=1)).all()
+
+
+@pytest.mark.parametrize(
+    ("device", "lines", "width", "chosen", "fused"),
+    [
+        ("NVIDIA H200", 1024, 64, "auto", True),
+        ("NVIDIA H200", 512, 64, "auto", False),
+        ("NVIDIA H200", 1024, 48, "auto", False),
+        ("NVIDIA H200", 1024, 64, "triton", False),
+        ("NVIDIA A100", 1024, 64, "auto", False),
+    ],
+)
+def test_an_mlp_gates_in_its_product_only_where_mosaic_is_faster_and_gives_the_same(
+    monkeypatch, device, lines, width, chosen, fused
+):
+    monkeypatch.setattr("pallas_kernels.tiles.MOSAIC_JAX", (0,))
+    monkeypatch.setattr("pallas_kernels.tiles.target_device", lambda: device)
+    monkeypatch.setattr(
+        "omnijax.model.numerics.matrix_products",
+        lambda *x, **options: matrix_products(*x, **options | {"kernels": "xla"}),
+    )
+    x, weight = product_operands(lines, width, 256, "bfloat16")
+    mlp = nnx.eval_shape(lambda: GatedMLP(width, 128, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    mlp.join(jnp.asarray(weight))
+
+    inner = mlp.inner(jnp.asarray(x), Numerics("bfloat16", kernels=chosen))
+
+    # Only the fused product rounds its result.
+    assert inner.dtype == (jnp.bfloat16 if fused else jnp.float32)
+    np.testing.assert_allclose(
+        inner.astype(np.float32), gated(x.astype(np.float64) @ weight.astype(np.float64)), atol=0.016
+    )
 
 
 @pytest.mark.parametrize("shape", [(5, 2560), (3, 6, 40)])

@@ -130,3 +130,32 @@ def test_an_interrupt_halfway_loses_no_array(monkeypatch, count, owner, step, se
         for actual, expected in zip(arrange(decoders), arrange(Decoders(adapters(count))), strict=True):
             assert contents(enumerate(actual.blocks)) == contents(enumerate(expected.blocks))
     assert contents(decoders) == contents(adapters(count))
+
+
+def test_without_merging_an_adapter_stays_apart_even_if_another_caller_had_it_merged():
+    decoders = Decoders(adapters(1))
+    [merged] = arrange(decoders)
+    assert not modules_of(Lora, merged)
+
+    apart = decoders.weights("adapter 0", (0,), arranged=True, merge=False)
+
+    assert modules_of(Lora, apart)
+    assert all(module.joined is not None for module in modules_of(SharedInput, apart))
+
+
+@pytest.mark.thorough
+def test_exact_mode_on_the_kernels_is_right_and_keeps_its_bits_when_research_undoes_the_join():
+    running, rows = (
+        gpu_engine(SHORT, usual=(128,), kernels="interpret", exact=True),
+        [row(text(70, 0), picks=((69, 7),))],
+    )
+
+    joined = run(running, rows)
+    assert all(module.joined is not None for module in modules_of(SharedInput, running.executor.weights(None)))
+    running.executor.decoders[None]
+    running.forget()
+    apart = run(running, rows)
+
+    assert all(module.joined is None for module in modules_of(SharedInput, running.executor.weights(None)))
+    assert_right(joined, decoder(SHORT))
+    np.testing.assert_array_equal(np.append(apart.hidden, apart.picks), np.append(joined.hidden, joined.picks))
