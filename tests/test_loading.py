@@ -138,6 +138,7 @@ def test_a_decision_model_on_an_unknown_architecture_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.costly
 def test_whichever_file_is_damaged_or_missing_the_error_names_it(tmp_path, name):
     folder = WRITERS[name](tmp_path)
     # Fixed prompts need no template; and without its own settings file a whole model is rightly a chat model.

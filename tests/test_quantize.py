@@ -158,6 +158,7 @@ def test_exact_mode_keeps_its_promise(tiny_folder):
     assert cold["answers"] == cached["answers"] == whole["answers"]
 
 
+@pytest.mark.costly
 def test_a_converted_model_stays_in_8_bits_with_or_without_the_flag(tiny_folder, tmp_path):
     with pytest.raises(SystemExit) as ended:
         main(["convert", "--model", str(tiny_folder("cua-s1")), "--quantize", "int8", "-o", str(tmp_path / "saved")])

@@ -28,6 +28,7 @@ def ask(state, question, **fields):
 
 
 @pytest.mark.parametrize("state", [1, 2, 3, 63, 64, 65, 300])
+@pytest.mark.costly
 def test_short_branches_that_share_a_chunk_of_64_each_continue_their_parent(state):
     rows = [row(text(state, 0), text(length, seed=length)) for length in (1, 2, 3, 40)]
     rows += [row(rows[1].tokens, text(1, seed)) for seed in (4, 5)]

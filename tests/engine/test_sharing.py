@@ -138,6 +138,7 @@ def test_exact_mode_is_bit_identical_after_a_span_and_across_a_picture():
     np.testing.assert_array_equal([reads.hidden for reads in shared.reads], [reads.hidden for reads in unshared.reads])
 
 
+@pytest.mark.costly
 def test_pictures_are_told_apart_by_their_pixels_and_may_be_cut():
     small, large, other = picture((2, 3), 0), picture((13, 12), 1), picture((13, 12), 2)
     rows = [

@@ -137,6 +137,7 @@ def test_a_state_over_the_limit_is_refused_and_never_cut(tiny_folder, name):
 
 
 @pytest.mark.parametrize(("name", "readout"), [*((name, None) for name in WRITERS), ("chat", "text")])
+@pytest.mark.costly
 def test_logits_are_the_same_on_tracers_and_can_be_differentiated(tiny_model, tiny_folder, name, readout):
     family = family_of(tiny_folder(name), readout=readout) if readout else tiny_model(name).family
     round_, rng = ask(family, "late", CHOICE, NOUL, SCORE), np.random.default_rng(0)

@@ -129,6 +129,7 @@ def test_information_flows_only_where_the_mask_lets_it(kernels, usual, state, bi
 
 @pytest.mark.parametrize("tokens", [100, 300])
 @pytest.mark.parametrize("offset", [-4000, -100, -29, -26, 60, 68, 90, 4000])
+@pytest.mark.costly
 def test_stored_keys_may_score_far_above_or_below_a_query_s_own(kernels, tokens, offset):
     """Half the queries see nothing else, so that their own key is no guide at all."""
     forest = Forest([Node(tokens)], tokens)
@@ -217,6 +218,7 @@ def test_a_hundred_runs_give_the_same_bits(kernels, usual):
     assert len({run.tobytes() for run in runs}) == 1
 
 
+@pytest.mark.costly
 def test_gradients_match_the_oracle_and_ignore_nan_padding(kernels):
     forest = Forest([Node(20, None, True), Node(9, 0), Node(30, 0)], 100, align=16)
     rng = np.random.default_rng(0)

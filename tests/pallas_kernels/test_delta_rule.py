@@ -150,6 +150,7 @@ def test_hundreds_of_options_branch_off_one_question(kernels, options):
     Case(forest, ((1, 2), (16, 32), 16, "float32"), capacity=forest.tokens).check(kernels)
 
 
+@pytest.mark.costly
 def test_whole_subtrees_may_share_a_chunk(kernels, usual):
     twigs = [Node(1, 0), Node(2, 1), Node(3, 1), Node(1, 3), Node(2, 3), Node(4, 0), Node(1, 0)]
     forest = Forest([Node(21), *twigs], TOKENS)
@@ -211,6 +212,7 @@ def test_a_hundred_runs_give_the_same_bits(kernels, usual):
     assert len({tuple(np.asarray(part).tobytes() for part in run) for run in runs}) == 1
 
 
+@pytest.mark.costly
 def test_gradients_match_the_oracle_and_ignore_nan_padding(kernels):
     case = Case(Forest([Node(20), Node(9, 0), Node(18, 0), Node(3)], 90, align=8), capacity=10, slots=4)
     rng = np.random.default_rng(1)

@@ -31,6 +31,7 @@ def assert_same_slopes(operation, operands, kernels, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.costly
 def test_attention_with_all_scores_at_once(kernels, dtype):
     *operands, ranges, _ = attention_operands(TREE, (4, 2), 24, dtype)
 
@@ -40,6 +41,7 @@ def test_attention_with_all_scores_at_once(kernels, dtype):
 @pytest.mark.parametrize(
     ("dtype", "size"), [("float32", 24), pytest.param("bfloat16", 128, marks=pytest.mark.thorough)]
 )
+@pytest.mark.costly
 def test_the_delta_rule_from_a_stored_state_with_branches_that_share_a_chunk(kernels, dtype, size):
     *operands, _, states = delta_operands(TREE, (1, 2), size, dtype, 16)
     segments = [Segment(0, 37, source=0, saves=((37, 1),)), Segment(37, 8, source=1), Segment(45, 20, source=1)]

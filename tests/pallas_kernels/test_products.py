@@ -31,6 +31,7 @@ def gated(product):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.costly
 def test_products_match_float64_apart_and_gated_at_ragged_sizes(kernels, dtype):
     x, weight = product_operands(67, 200, 148, dtype)
     expected, halves = x.astype(np.float64) @ weight.astype(np.float64), np.split(weight, 2, axis=1)
@@ -45,6 +46,7 @@ def test_products_match_float64_apart_and_gated_at_ragged_sizes(kernels, dtype):
 
 
 @pytest.mark.parametrize("inputs", [96, 2112])
+@pytest.mark.costly
 def test_products_in_8_bits_are_within_their_steps_and_a_fault_stays_in_its_line(kernels, inputs):
     x, weight = product_operands(67, inputs, 148, "bfloat16")
     x[0], x[1, 70], x[2, -1], x[3] = 0, np.nan, np.inf, x[3] * 2**-30

@@ -35,6 +35,7 @@ def expected(projected, cos_sin, gains, heads):
         (Heads(2, 2, 24, 48), 12, "float32", True, False),
     ],
 )
+@pytest.mark.costly
 def test_heads_match_the_oracle_and_only_the_kept_lines_change(kernels, heads, rotated, dtype, normed, joined):
     [whole], cos_sin, gains, pools = rotary_operands(67, heads, rotated, dtype)
     whole[-2], gains = np.nan, gains if normed else None

@@ -56,6 +56,7 @@ class Case:
         pytest.param(REAL, "bfloat16", "float16", marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.costly
 def test_every_token_follows_its_own_ancestors(kernels, heads, given, dtype):
     for forest in many_forests(TOKENS):
         Case(forest, heads, dtype, given=given).check(kernels)

@@ -65,6 +65,7 @@ def test_a_prefix_that_a_row_without_scores_left_serves_too(running):
     assert job.computed_tokens == 10
 
 
+@pytest.mark.costly
 def test_hidden_states_count_towards_the_cache(running):
     plain = engine(cache_bytes=CACHE)
     for one in (running, plain):

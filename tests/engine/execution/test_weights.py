@@ -53,6 +53,7 @@ def test_a_lone_adapter_is_merged_into_joined_projections_and_gives_the_oracle_s
     assert all(module.joined is not None for module in modules_of(SharedInput, running.executor.weights(None)))
 
 
+@pytest.mark.costly
 def test_two_adapters_share_joined_projections_and_each_gives_its_own_answer():
     models = adapters(2)
     running = gpu_engine(decoders=models)

@@ -28,6 +28,7 @@ def computed(response):
     return response["usage"]["computed_tokens"]
 
 
+@pytest.mark.costly
 def test_a_held_state_is_computed_once_with_no_cache_whatever_comes_between(model):
     expected = model.decide(STATE, QUESTIONS)
     held = research.prefill(model, STATE)

@@ -135,6 +135,7 @@ def test_mistakes_are_found_before_the_model_is_loaded(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"in.csv", "in.jsonl"}
 
 
+@pytest.mark.costly
 def test_a_table_is_scored_as_the_calibrated_model_answers_and_evaluates_alike_both_ways(model, tmp_path):
     (table := tmp_path / "in.csv").write_text("Text;Refund;team\nIt broke.;yes;other\n;no;\nAll fine.;no;\n")
     (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
@@ -181,6 +182,7 @@ def test_every_command_reads_its_input_in_the_named_encoding(model, tmp_path, ca
 
 
 @pytest.mark.parametrize("write", [write_llama, pytest.param(write_chat, marks=pytest.mark.slow)])
+@pytest.mark.costly
 def test_the_cache_does_not_grow_with_the_file_and_emptying_it_changes_no_answer(write, tmp_path, monkeypatch):
     monkeypatch.setattr("omnijax.research.scoring.scorer.CACHE_RECORDS", 3)
     scorer, bodies = LocalScorer(Settings(write(tmp_path))), [body(f"{n} parcels are late.") for n in range(24)]

@@ -277,6 +277,7 @@ def test_the_engine_s_process_does_not_outlive_a_server_that_is_killed(llama, tm
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.costly
 def test_every_family_s_decider_and_jobs_survive_pickling(tiny_model, name):
     loaded = tiny_model(name)
     questions = {key: one for key, one in QUESTIONS.items() if one["type"] in loaded.family.dialect.question_types}
