@@ -18,12 +18,12 @@ def run_chosen(
     operands: tuple[Any, ...],
     *,
     beyond_kernel: str | None,
-    to_derive: Operation | None = None,
+    kernel_slopes: Operation | None = None,
 ) -> Any:
     """Apply one implementation to `operands`. `beyond_kernel` says why the kernel cannot take them, if it cannot.
 
-    The derivative is that of `xla` with static loop bounds. Where the kernel runs, it is that of `to_derive` if there
-    is one, since a GPU is slow at such loops.
+    The derivative is that of `xla` with static loop bounds. A GPU is slow at such loops, so where the kernel runs,
+    `kernel_slopes` may give it instead, from the operands and the cotangent.
     """
     if kernels not in get_args(Kernels):
         raise ValueError(f"kernels is {kernels!r}; choose one of {', '.join(get_args(Kernels))}")
@@ -37,21 +37,22 @@ def run_chosen(
             return plain(*operands)
         return lax.platform_dependent(*operands, cuda=partial(on_gpu, interpret=False), default=plain)
 
-    def pull_back(function: Operation, operands: tuple[Any, ...], cotangent: Any, **options: bool) -> tuple[Any, ...]:
-        slopes = jax.vjp(partial(function, **options), *operands)[1](cotangent)
-        return jax.tree.map(lambda slope: None if slope.dtype == jax.dtypes.float0 else slope, slopes)
-
     def backward(operands: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
         plain = partial(pull_back, xla, static_bounds=True)
-        return (
-            either(plain, partial(pull_back, to_derive), operands, cotangent)
-            if to_derive
-            else plain(operands, cotangent)
-        )
+        if not kernel_slopes:
+            return plain(operands, cotangent)
+        return either(plain, kernel_slopes, operands, cotangent)
 
     operation = jax.custom_vjp(lambda *operands: either(xla, kernel, *operands))
     operation.defvjp(lambda *operands: (operation(*operands), operands), backward)
     return operation(*operands)
+
+
+def pull_back(function: Operation, operands: tuple[Any, ...], cotangent: Any, **options: bool) -> tuple[Any, ...]:
+    """Give the slope in each operand. A table of integers has None."""
+    slopes = jax.vjp(partial(function, **options), *operands)[1](cotangent)
+    slopes = jax.tree.map(lambda slope: None if slope.dtype == jax.dtypes.float0 else slope, slopes)
+    return tuple(slope if jax.tree.leaves(slope) else None for slope in slopes)
 
 
 def _has_triton() -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import derivative, gpu, xla
-from pallas_kernels.choice import Kernels, expect_shape, run_chosen
+from pallas_kernels.choice import Kernels, expect_shape, pull_back, run_chosen
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages
 from pallas_kernels.tiles import LARGEST_HEAD
 
@@ -35,7 +35,7 @@ def masked_attention(
         partial(gpu.attention, exact=exact, mosaic=kernels != "triton"),
         (query, key, value, ranges, pages),
         beyond_kernel=f"the head size is {size}, and the kernel takes {LARGEST_HEAD}" if size > LARGEST_HEAD else None,
-        to_derive=_to_derive,
+        kernel_slopes=partial(pull_back, _to_derive),
     )
 
 

@@ -41,10 +41,10 @@ def gated_delta_rule(
         beyond_kernel = f"the chunk size is {table.chunk_size}, and the kernel takes {LARGEST_CHUNK}"
     operands = (query, key, value, log_decay, beta, table, states)
     kernel = partial(gpu.delta_rule, mosaic=kernels != "triton")
-    return run_chosen(kernels, xla.delta_rule, kernel, operands, beyond_kernel=beyond_kernel, to_derive=_to_derive)
+    return run_chosen(kernels, xla.delta_rule, kernel, operands, beyond_kernel=beyond_kernel, kernel_slopes=_slopes)
 
 
-def _to_derive(*operands: Any, interpret: bool) -> Any:
-    from pallas_kernels.delta_rule.derivative import delta_rule  # The XLA version must work without Pallas.
+def _slopes(operands: tuple[Any, ...], cotangents: tuple[Array, Array], *, interpret: bool) -> tuple[Any, ...]:
+    from pallas_kernels.delta_rule.derivative import slopes  # The XLA version must work without Pallas.
 
-    return delta_rule(*operands, interpret=interpret)
+    return slopes(operands, cotangents, interpret=interpret)

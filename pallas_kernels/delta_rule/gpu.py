@@ -68,8 +68,7 @@ def delta_rule(
         from pallas_kernels.delta_rule import triton_solve
 
         solved = triton_solve.solve_chunks(*operands, narrow=narrow, tiles=tiles.solve, interpret=interpret)
-    pool = states if len(states) else jnp.zeros((1, *states.shape[1:]), states.dtype)
-    operands = query, key, value, solved, replace(table, trees=_trees(table)), pool
+    operands = query, key, value, solved, with_trees(table), with_a_slot(states)
     if isinstance(tiles.scan, MosaicScanTiles):
         from pallas_kernels.delta_rule import mosaic_scan
 
@@ -79,18 +78,23 @@ def delta_rule(
 
         output, pool = triton_scan.scan_trees(*operands, tiles=tiles.scan, interpret=interpret)
     # XLA fuses this into whatever reads the output, so neither zeros nor float32 go through memory.
-    output = jnp.where(_in_a_chunk(table, tokens)[:, None], output[:tokens].astype(jnp.float32), 0)
+    output = jnp.where(in_a_chunk(table, tokens)[:, None], output[:tokens].astype(jnp.float32), 0)
     return output.reshape(tokens, -1, value_size), pool if len(states) else states
 
 
-def _trees(table: ChunkTable) -> Trees:
+def with_trees(table: ChunkTable) -> ChunkTable:
     """A table that does not list its trees runs as one, in the order of its levels."""
     if table.trees is not None:
-        return table.trees
-    segments = jnp.arange(len(table.segment_source), dtype=jnp.int32)
-    return Trees(segments, jnp.asarray(table.level_segments)[jnp.array([0, -1])], jnp.ones(1, jnp.int32))
+        return table
+    segments, bounds = jnp.arange(len(table.segment_source), dtype=jnp.int32), jnp.asarray(table.level_segments)
+    return replace(table, trees=Trees(segments, bounds[jnp.array([0, -1])], jnp.ones(1, jnp.int32)))
 
 
-def _in_a_chunk(table: ChunkTable, tokens: int) -> Bool[Array, " tokens"]:
+def with_a_slot(states: Array) -> Array:
+    """A kernel cannot take an empty array."""
+    return states if len(states) else jnp.zeros((1, *states.shape[1:]), states.dtype)
+
+
+def in_a_chunk(table: ChunkTable, tokens: int) -> Bool[Array, " tokens"]:
     offsets = jnp.arange(tokens)[:, None] - table.chunk_start
     return jnp.any((offsets >= 0) & (offsets < table.chunk_length), axis=1)

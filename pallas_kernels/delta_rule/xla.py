@@ -128,7 +128,7 @@ def _chunk(
     def recalled(lines: Array) -> Array:
         return from_start * _product("hid,hdv->hiv", jnp.repeat(lines, group, axis=0), state)
 
-    inverse = unit_lower_inverse(overlap(key) * beta[..., None])
+    inverse = _unit_lower_inverse(overlap(key) * beta[..., None])
     update = _product("hij,hjv->hiv", inverse, beta[..., None] * (value - recalled(key)))
     output = recalled(query) + _product("hij,hjv->hiv", overlap(query), update)
     faded = jnp.repeat(key, group, axis=0) * decay[:, -1, :, None]
@@ -141,9 +141,7 @@ def _chunk(
     return output.swapaxes(0, 1), carry_over
 
 
-def unit_lower_inverse(
-    lower: Float[Array, "heads chunk chunk"], product: Callable[..., Array] = _product
-) -> Float[Array, "heads chunk chunk"]:
+def _unit_lower_inverse(lower: Float[Array, "heads chunk chunk"]) -> Float[Array, "heads chunk chunk"]:
     """`(I + tril(lower, -1))⁻¹`. Each step inverts diagonal blocks twice as large, so repeated keys cannot blow up."""
     size = lower.shape[-1]
     row, column = jnp.arange(size)[:, None], jnp.arange(size)
@@ -153,7 +151,7 @@ def unit_lower_inverse(
 
     inverse = jnp.eye(size, dtype=jnp.float32) - coupling(0)
     for level in range(1, (size - 1).bit_length()):
-        inverse -= product("hij,hjk->hik", product("hij,hjk->hik", inverse, coupling(level)), inverse)
+        inverse -= _product("hij,hjk->hik", _product("hij,hjk->hik", inverse, coupling(level)), inverse)
     return inverse
 
 

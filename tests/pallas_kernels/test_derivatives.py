@@ -39,15 +39,28 @@ def test_attention_with_all_scores_at_once(kernels, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size"), [("float32", 24), pytest.param("bfloat16", 128, marks=pytest.mark.thorough)]
+    ("dtype", "size", "chunk", "alike"),
+    [
+        ("float32", 24, 16, 0),
+        pytest.param("bfloat16", 128, 64, 0, marks=pytest.mark.thorough),
+        pytest.param("bfloat16", 128, 64, 0.9, marks=pytest.mark.thorough),
+        pytest.param("float32", 128, 64, 0.9, marks=pytest.mark.slow),
+        pytest.param("float16", 24, 16, 0, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.costly
-def test_the_delta_rule_from_a_stored_state_with_branches_that_share_a_chunk(kernels, dtype, size):
-    *operands, _, states = delta_operands(TREE, (1, 2), size, dtype, 16)
-    segments = [Segment(0, 37, source=0, saves=((37, 1),)), Segment(37, 8, source=1), Segment(45, 20, source=1)]
-    table = replace(chunk_table(segments, chunk_size=16, capacity=8), subtree_end=key_ranges(TREE).last)
+def test_the_delta_rule_from_a_stored_state_with_branches_that_share_a_chunk(kernels, dtype, size, chunk, alike):
+    """The last branch is a tree of its own, which starts from the same stored state as the first."""
+    tree = Tree(2 * chunk + 5, (3, 5, 20, 9), padding=7)
+    query, key, *others, _, states = delta_operands(tree, (1, 2), size, dtype, chunk)
+    key = alike * key[:1].astype(np.float32) + (1 - alike) * key
+    key = (key / np.linalg.norm(key, axis=2, keepdims=True)).astype(query.dtype)
+    ends = tree.state + np.array([0, 8, 28])
+    trunk = Segment(0, tree.state, source=0, saves=((tree.state, 1),))
+    segments = [trunk, Segment(ends[0], 8, source=1), Segment(ends[1], 20, source=1), Segment(ends[2], 9, source=0)]
+    table = replace(chunk_table(segments, chunk_size=chunk, capacity=9), subtree_end=key_ranges(tree).last)
 
     def operation(*x, kernels):
         return gated_delta_rule(*x[:5], table, x[5], kernels=kernels)
 
-    assert_same_slopes(operation, [*operands, states], kernels, dtype)
+    assert_same_slopes(operation, [query, key, *others, states], kernels, dtype)

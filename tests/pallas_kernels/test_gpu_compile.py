@@ -172,8 +172,10 @@ def test_the_derivative_of_the_delta_rule_compiles_without_a_loop(target, dtype)
 
     program = compile_for(mesh_of(target), jax.jit(slopes, compiler_options=COMPILER_OPTIONS), tokens, table, states)
 
-    print(f"\n{program.usage('delta_carry')}, {program.memory.temp_size_in_bytes >> 20} MiB")
-    assert program.launches("delta_carry") == 2
+    for kernel in ("delta_states", "delta_scan_back", "delta_slopes"):
+        print(f"\n{kernel}: {program.usage(kernel)}")
+        assert program.launches(kernel) == 1
+        assert program.usage(kernel).shared_bytes <= TARGETS[target].shared_memory
     assert " while(" not in program.text
 
 

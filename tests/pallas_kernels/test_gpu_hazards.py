@@ -13,8 +13,11 @@ from pallas_kernels import triton_ops
 from pallas_kernels.attention import triton as attention_kernel
 from pallas_kernels.attention.gpu import attention
 from pallas_kernels.attention.visits import OWN_MASKED, OWN_WHOLE, plan_visits
+from pallas_kernels.choice import pull_back
 from pallas_kernels.delta_rule import triton_scan as scan_kernel
+from pallas_kernels.delta_rule import triton_scan_back, triton_slopes, xla
 from pallas_kernels.delta_rule import triton_solve as solve_kernel
+from pallas_kernels.delta_rule.derivative import slopes
 from pallas_kernels.delta_rule.gpu import delta_rule
 from tests.pallas_kernels.forests import Forest, Node, many_forests, random_forest
 from tests.pallas_kernels.test_attention import TOKENS, assert_close, with_prefixes
@@ -55,7 +58,7 @@ def accesses(monkeypatch):
 
         return checked
 
-    for module in (attention_kernel, scan_kernel, solve_kernel):
+    for module in (attention_kernel, scan_kernel, solve_kernel, triton_scan_back, triton_slopes):
         monkeypatch.setattr(module, "load", watched(triton_ops.load))
         monkeypatch.setattr(module, "store", watched(triton_ops.store))
     return log
@@ -98,6 +101,25 @@ def test_the_delta_rule_stays_inside_its_arrays(accesses):
     full_table = Case(Forest([Node(1)] * 5, 5), ODD_SHAPE, capacity=5)
     full_table.check("interpret", run)
 
+    jax.effects_barrier()
+    assert accesses
+    assert {shape for shape, fine in accesses if not fine} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("reversed_programs")
+def test_the_delta_rule_s_slopes_on_random_forests_are_xla_s_and_stay_inside_their_arrays(accesses):
+    actual, expected = traced_anew(slopes), jax.jit(partial(pull_back, xla.delta_rule, static_bounds=True))
+    for seed in range(3):
+        case = Case(random_forest(seed, TOKENS), (*ODD_SHAPE[:3], "float32"), slots=12)
+        *tokens, states = case.inputs
+        operands, rng = (*tokens, case.table, np.nan_to_num(states)), np.random.default_rng(seed)
+        cotangents = tuple(rng.standard_normal(part.shape, np.float32) for part in (tokens[2], states))
+
+        found, wanted = (jax.tree.leaves(way(operands, cotangents)) for way in (actual, expected))
+
+        for one, other in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(one, other, atol=1e-4, rtol=1e-4, equal_nan=False)
     jax.effects_barrier()
     assert accesses
     assert {shape for shape, fine in accesses if not fine} == set()
