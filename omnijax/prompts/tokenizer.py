@@ -1,10 +1,9 @@
 """Read a checkpoint's tokenizer, and keep its control tokens apart so that no text can spell one."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import msgspec
@@ -144,7 +143,7 @@ class Tokenizer:
         # Python's own normalising would take minutes over a long run of combining marks.
         if self._normalises and not start.isascii():
             length = sum(self._lengths(self.encode(start)))
-        return bisect_right(list(accumulate(self._lengths(ids))), length)
+        return len([*takewhile(length.__ge__, accumulate(self._lengths(ids)))])
 
     def _lengths(self, ids: Ids) -> Iterator[int]:
         return map(len, map(self._plain.id_to_token, ids.tolist()))

@@ -50,6 +50,8 @@ def open_images(images: Sequence[SentImage], limits: Limits) -> tuple[RequestIma
 def _decode(sent: SentImage, size: tuple[int, int], limits: Limits) -> Image.Image:
     with _blaming(sent, limits), _callers_images if isinstance(sent.source, Image.Image) else nullcontext():
         seen = _as_seen(_open(sent))
+        if seen is sent.source:  # A family may change the result in place.
+            seen = seen.copy()
     if sorted(seen.size) != sorted(size):
         raise RequestError("the image is damaged: its size is not the one in its header", sent.path)
     return seen
@@ -108,6 +110,8 @@ def _as_seen(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         straight = image.convert("LA") if image.mode == "La" else image
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
+    if image.mode == "RGB" and orientation == 1:
+        return image
     seen = image.convert("RGB")
     seen.info = {}
     # Pillow gets only the orientation: it writes the other tags back after turning, and fails on damaged ones.

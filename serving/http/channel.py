@@ -3,6 +3,7 @@
 import pickle
 import struct
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from omnijax.protocol.answers import Response
 
 LENGTH = struct.Struct("<Q")
+SENT_APART_BYTES = 2**16
 
 
 class Open(NamedTuple):
@@ -76,9 +78,19 @@ class Report(NamedTuple):
     counters: Mapping[str, int]
 
 
-def frame(message: tuple) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data
+def frame(message: tuple) -> list[bytes | memoryview]:
+    """Give the pieces to send: a count, that many lengths, the pickle, and any large pictures' pixels, uncopied."""
+    apart: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        # Wider elements could arrive unaligned.
+        if memoryview(buffer).itemsize > 1 or buffer.raw().nbytes < SENT_APART_BYTES:
+            return True
+        apart.append(buffer.raw())
+        return False
+
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inside)
+    return [b"".join([*map(LENGTH.pack, (1 + len(apart), len(data), *map(len, apart))), data]), *apart]
 
 
 class Unframer:
@@ -87,15 +99,24 @@ class Unframer:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    @property
-    def within_message(self) -> bool:
-        return bool(self._buffer)
-
     def feed(self, data: bytes | memoryview) -> list[Any]:
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= LENGTH.size and len(buffer) >= (end := LENGTH.size + LENGTH.unpack_from(buffer)[0]):
-            with memoryview(buffer)[LENGTH.size : end] as view:
-                messages.append(pickle.loads(view))
-            del buffer[:end]
+        self._buffer += data
+        messages, start = [], 0
+        while bounds := self._bounds(start):
+            pickled, *apart = (memoryview(self._buffer)[low:high] for low, high in pairwise(bounds))
+            messages.append(pickle.loads(pickled, buffers=apart))
+            start = bounds[-1]
+        if start:  # Pixels stay in the old buffer.
+            self._buffer = self._buffer[start:]
         return messages
+
+    def _bounds(self, start: int) -> list[int]:
+        """Give the bounds of the pieces of the message at `start`, if all of it has come."""
+        buffer, start = self._buffer, start + LENGTH.size
+        if len(buffer) < start:
+            return []
+        end = start + LENGTH.size * LENGTH.unpack_from(buffer, start - LENGTH.size)[0]
+        if len(buffer) < end:
+            return []
+        bounds = [*accumulate((length for (length,) in LENGTH.iter_unpack(buffer[start:end])), initial=end)]
+        return bounds if bounds[-1] <= len(buffer) else []

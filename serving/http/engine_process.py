@@ -137,7 +137,7 @@ class SocketScheduler(Scheduler):
 
     def _send(self, message: tuple) -> None:
         try:
-            self._connection.sendall(frame(message))
+            self._connection.sendall(b"".join(frame(message)))
         except ConnectionError:
             _leave()
 

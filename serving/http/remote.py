@@ -76,7 +76,7 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
-        transport.write(frame(self._opening))
+        transport.writelines(frame(self._opening))
 
     def data_received(self, data: bytes) -> None:
         for message in self._unframer.feed(data):
@@ -144,17 +144,17 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
         order = Order(number, submission.decision.work[1], submission.model)
         self._on_loop(self._write_order, number, submission, frame(order))
 
-    def _write_order(self, number: int, submission: Submission, data: bytes) -> None:
+    def _write_order(self, number: int, submission: Submission, pieces: list[bytes | memoryview]) -> None:
         if self.status != "ready":
             return submission.settle(self._unavailable())
-        self._transport.write(data)
+        self._transport.writelines(pieces)
         self._open[number] = submission
         return submission.response.add_done_callback(partial(self._withdraw, number))
 
     def _withdraw(self, number: int, _: Future[Any]) -> None:
         """A job is still open when its response ends only if its caller has left, which is on the event loop."""
         if self._open.pop(number, None) and self.status == "ready":
-            self._transport.write(frame(Order(number, None)))
+            self._transport.writelines(frame(Order(number, None)))
 
     def _finish(self, done: Done | Answered) -> None:
         if (submission := self._open.pop(done.number, None)) is None:

@@ -287,7 +287,7 @@ def test_every_family_s_decider_and_jobs_survive_pickling(tiny_model, name):
         """Give the response to made-up reads, and the rows as the engine's process would get them."""
         decision, rng = decider.prepare(request), np.random.default_rng(0)
         job = decision.work[1]
-        (order,) = Unframer().feed(frame(Order(0, job)))
+        (order,) = Unframer().feed(b"".join(frame(Order(0, job))))
         job.hidden[:], job.picks[:] = rng.standard_normal(job.hidden.shape), -rng.random(job.picks.shape)
         job.scores[:] = rng.standard_normal(job.scores.shape)
         decider.end_round(decision)
@@ -303,8 +303,22 @@ def test_every_family_s_decider_and_jobs_survive_pickling(tiny_model, name):
 @pytest.mark.parametrize("piece", [1, 7, 8, 9, 1000])
 def test_messages_come_out_whole_however_the_stream_is_cut(piece):
     messages = [Order(number, None) for number in (0, 300, 2**40)]
-    stream, unframer = b"".join(map(frame, messages)), Unframer()
+    stream, unframer = b"".join(piece for message in messages for piece in frame(message)), Unframer()
 
     pieces = [stream[start : start + piece] for start in range(0, len(stream), piece)]
 
     assert [message for data in pieces for message in unframer.feed(data)] == messages
+
+
+@pytest.mark.parametrize("piece", [5, 2**16, 2**20])
+def test_large_pixels_travel_uncopied_and_outlast_the_messages_after_them(piece):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 160, 160, 3), np.uint8)
+    sent, unframer = [*frame((pixels[0], pixels[1], pixels[0, :2])), *frame(("after",)) * 3], Unframer()
+    stream = b"".join(sent)
+
+    first, *others = (one for at in range(0, len(stream), piece) for one in unframer.feed(stream[at : at + piece]))
+
+    assert [np.shares_memory(np.frombuffer(one, np.uint8), pixels) for one in sent[:3]] == [False, True, True]
+    assert others == [("after",)] * 3
+    for actual, expected in zip(first, (*pixels, pixels[0, :2]), strict=True):
+        np.testing.assert_array_equal(actual, expected)
