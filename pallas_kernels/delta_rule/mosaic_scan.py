@@ -6,13 +6,12 @@ computed transposed, so that whatever depends on the state is a left operand, an
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.delta_rule.solved import Solved
@@ -29,8 +28,10 @@ from pallas_kernels.mosaic_ops import (
     load_transposed,
     multiply,
     places,
+    plgpu,
     spread,
     store_transposed,
+    tiles_of,
 )
 from pallas_kernels.tables import NO_SLOT, ChunkTable
 from pallas_kernels.tiles import MosaicScanTiles
@@ -73,6 +74,7 @@ def scan_trees(
             _Chunk(*([square(tiles.stages) for _ in range(count)] for count in counts)),
             plgpu.SMEM((tiles.stages, SIDE), jnp.float32),
             square(),
+            [tiles_of((SIDE, SIDE), jnp.float32) for _ in range(rows)],
             Queue.request(tiles.stages, copies=sum(counts) + 1, users=1),
         ],
         name="delta_scan",
@@ -91,6 +93,7 @@ def _program(
     ring: _Chunk,
     decays: Ref,
     results: Ref,
+    last_source: list[Ref],
     barriers: tuple[Ref, Ref],
     *,
     states: Ref,
@@ -116,8 +119,8 @@ def _program(
         plgpu.copy_gmem_to_smem(from_start.at[chunk, head], decays.at[stage], filled)
         return step + 1
 
-    def advance(chunk: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
-        step, state = carry
+    def advance(chunk: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+        step, held, state = carry
         start, length, target = table.chunk_start[chunk], table.chunk_length[chunk], table.chunk_target[chunk]
         stage = queue.take(step)
         operands = _Chunk(*([square.blocks.at[stage] for square in squares] for squares in ring))
@@ -133,41 +136,51 @@ def _program(
             for square, own in zip(in_slot(target), state, strict=True):
                 store_transposed(square, own)
 
-        return step + 1, state
+        return step + 1, jnp.where(target == held, NO_SLOT, held), state
 
     def chunks_of(segment: Array) -> tuple[Array, Array]:
         return table.segment_chunks[segment], table.segment_chunks[segment + 1]
 
-    def advance_segment(segment: Array, step: Array) -> Array:
-        source = table.segment_source[segment]
+    def fetch_segment(segment: Array, step: Array) -> Array:
+        return lax.fori_loop(*chunks_of(segment), fetch, step)
+
+    def advance_segment(segment: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Siblings follow each other, so the state that they start from is kept at hand. `held` names its slot."""
+        (step, held), source = carry, table.segment_source[segment]
+
+        @pl.when((source != NO_SLOT) & (source != held))
+        def _() -> None:
+            for copy, own in zip(last_source, [*map(load_transposed, in_slot(source))], strict=True):
+                copy[...] = own
+
         state = lax.cond(
             source != NO_SLOT,
-            lambda: [load_transposed(square) for square in in_slot(source)],
+            lambda: [plgpu.load(copy, layout=plgpu.Layout.WGMMA) for copy in last_source],
             lambda: [full((SIDE, SIDE), 0) for _ in rows],
         )
-        return lax.fori_loop(*chunks_of(segment), advance, (step, state))[0]
+        return lax.fori_loop(*chunks_of(segment), advance, (step, source, state))[:2]
 
     @pl.when(lax.axis_index("thread") == 0)
     def _() -> None:
-        _walk(table.trees, lanes, advance_segment)
+        _walk(table.trees, lanes, advance_segment, (jnp.int32(0), jnp.int32(NO_SLOT)))
         plgpu.wait_smem_to_gmem(0)
 
     @pl.when(lax.axis_index("thread") == 1)
     def _() -> None:
-        queue.close(_walk(table.trees, lanes, lambda segment, step: lax.fori_loop(*chunks_of(segment), fetch, step)))
+        queue.close(_walk(table.trees, lanes, fetch_segment, jnp.int32(0)))
 
 
-def _walk(trees: Ref, lanes: int, run_segment: Callable[[Array, Array], Array]) -> Array:
-    """Run the segments of this lane's trees in order. `run_segment` adds its chunks to the count of steps."""
+def _walk(trees: Ref, lanes: int, run_segment: Callable[[Array, Any], Any], first: Any) -> Any:
+    """Run the segments of this lane's trees in order. Each gets what the one before gave."""
     lane = lax.axis_index("lane")
 
-    def run_tree(turn: Array, step: Array) -> Array:
+    def run_tree(turn: Array, carry: Any) -> Any:
         tree = lane + turn * lanes
         bounds = trees.bounds[tree], trees.bounds[tree + 1]
-        return lax.fori_loop(*bounds, lambda place, step: run_segment(trees.segments[place], step), step)
+        return lax.fori_loop(*bounds, lambda place, carry: run_segment(trees.segments[place], carry), carry)
 
     turns = lax.div(trees.count[0] - lane + (lanes - 1), jnp.int32(lanes))
-    return lax.fori_loop(jnp.int32(0), turns, run_tree, jnp.int32(0))
+    return lax.fori_loop(jnp.int32(0), turns, run_tree, first)
 
 
 def _advance(state: State, chunk: _Chunk, decays: Ref, length: Array) -> tuple[Float[Array, "columns tokens"], State]:

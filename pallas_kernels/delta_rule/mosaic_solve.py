@@ -86,17 +86,21 @@ def _solve(query: Ref, key: Ref, gates: Ref, ends: Ref, table: Ref, solved: Ref,
                 square.fetch(source, start, key_head * len(keys) + part, shared.arrived)
 
         row, column, lines = places((SIDE, SIDE), 0), places((SIDE, SIDE), 1), pl.ds(start, SIDE)
-        end = both_ways((load_along(ends.at[lines], 0) - start).astype(jnp.float32))[1]
+        # These come first and together, since no load can start before an earlier step through shared memory has ended.
+        end, log_decay, beta = (
+            load_along(ref, 0) for ref in (ends.at[lines], *(gates.at[i, head, lines] for i in (0, 1)))
+        )
+        end = both_ways((end - start).astype(jnp.float32))[1]
         continues = (column <= row) & (row < length) & (row.astype(jnp.float32) < end)
         sums, totals = [], []
-        for gate in coarse_and_fine(both_ways(load_along(gates.at[0, head, lines], 0))[1], jnp.round):
+        for gate in coarse_and_fine(both_ways(log_decay)[1], jnp.round):
             sums.append(jnp.where(continues, gate, 0).sum(1))
             totals.append(jnp.where(column < length, gate, 0).sum(1))
         coarse, fine = map(both_ways, sums)
         decay = jnp.exp((coarse[0] - coarse[1]) + (fine[0] - fine[1]))
         solved.from_start[chunk, head] = jnp.exp(sums[0] + sums[1])
         to_end = jnp.exp((totals[0] - sums[0]) + (totals[1] - sums[1]))
-        strength = both_ways(load_along(gates.at[1, head, lines], 0))
+        strength = both_ways(beta)
 
         plgpu.barrier_wait(shared.arrived)
         clear_from(length, [square.blocks for square in keys])

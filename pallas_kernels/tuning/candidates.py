@@ -42,7 +42,7 @@ def solve_candidates(case: Case, generation: Generation) -> list[SolveTiles | Mo
 
 
 def scan_candidates(case: Case, generation: Generation) -> list[ScanTiles | MosaicScanTiles]:
-    mosaic = [MosaicScanTiles(128, 2), MosaicScanTiles(128, 3)] * _has_mosaic(case, generation)
+    mosaic = [MosaicScanTiles(128, 2), MosaicScanTiles(256, 2)] * _has_mosaic(case, generation)
     return [ScanTiles(32, 4, 2), ScanTiles(64, 4, 2), ScanTiles(64, 4, 3), *mosaic]
 
 

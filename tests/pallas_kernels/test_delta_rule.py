@@ -162,6 +162,17 @@ def test_whole_subtrees_may_share_a_chunk(kernels, usual):
     case.check(kernels)
 
 
+@pytest.mark.costly
+def test_a_slot_that_is_read_and_then_written_gives_its_new_state_to_every_branch(kernels, usual):
+    case = Case(Forest([Node(30), Node(5, 0), Node(7, 0)], 70), usual)
+    slot = case.sources[0]
+    case.targets = {29: slot}
+    segments = [Segment(0, 30, slot, saves=((30, slot),)), Segment(30, 5, slot), Segment(35, 7, slot)]
+    case.table = chunk_table(segments, chunk_size=usual[2])
+
+    case.check(kernels)
+
+
 def test_a_table_that_does_not_list_its_trees_gives_the_same_results(kernels, usual):
     nodes = [Node(20), Node(3, 0), Node(40, 0), Node(9), Node(70), Node(1, 4), Node(2, 4)]
     case = Case(Forest(nodes, TOKENS), usual)
