@@ -31,8 +31,8 @@ def map_tokens(function: Callable[..., Any], *arrays: Any, exact: bool) -> Any:
     """
     if not exact:
         return function(*arrays)
-    tokens = len(arrays[0])
+    tokens = len(jax.tree.leaves(arrays)[0])
     assert tokens > EXACT_TILE, "a loop of one step is unrolled, and fused with what is around it"
-    tiles = [jnp.reshape(array, (tokens // EXACT_TILE, EXACT_TILE, *array.shape[1:])) for array in arrays]
+    tiles = jax.tree.map(lambda array: jnp.reshape(array, (tokens // EXACT_TILE, EXACT_TILE, *array.shape[1:])), arrays)
     results = lax.map(lambda tile: function(*tile), tiles)
     return jax.tree.map(lambda result: result.reshape(tokens, *result.shape[2:]), results)

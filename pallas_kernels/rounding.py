@@ -9,14 +9,14 @@ KEPT_BITS = 22
 TERMS_AT_ONCE = 16
 
 
-def rounded(product: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+def unfused(product: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
     """Round a product before it is added. Within one fusion, a compiler may otherwise join the two steps into one."""
     return lax.reduce_precision(product, exponent_bits=8, mantissa_bits=KEPT_BITS)
 
 
 def sum_in_order(terms: Float32[Array, "lines terms"]) -> Float32[Array, " lines"]:
     """Sum the second axis by additions that are written out. XLA would choose the order of a reduction by its shape."""
-    terms = rounded(terms)
+    terms = unfused(terms)
     while (count := terms.shape[1]) > 1:
         groups = min(count, TERMS_AT_ONCE)
         first, *others = jnp.split(jnp.pad(terms, [(0, 0), (0, -count % groups)]), groups, axis=1)

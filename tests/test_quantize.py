@@ -132,7 +132,7 @@ def test_every_family_answers_nearly_as_it_does_in_float32(tiny_folder, family):
 
 
 @pytest.mark.slow
-def test_a_gpu_s_arrangement_merges_and_joins_only_the_wide_layers_and_can_be_undone(tiny_folder):
+def test_a_gpu_s_arrangement_merges_only_into_the_wide_layers_and_can_be_undone(tiny_folder):
     usual = Runner.open(Settings(tiny_folder("open-jev"), quantize="int8"))
     model = load(tiny_folder("open-jev"), quantize="int8")
     arranged = Runner(model, usual.settings, replace(usual.hardware, tuning=SMALL_GPU))

@@ -79,17 +79,23 @@ class SlowWork:
 
     def features(self, flight: Flight) -> Steps[list[Features]]:
         """Give the tokens of a pack's pictures. A job keeps its own until it ends, however small the cache is."""
-        found = []
-        for part in flight.plan.layout.pictures:
-            job, adapter = part.task.job, part.task.row.adapter
-            key = job.picture_key(adapter, part.picture)
-            if not self._find_features(job, key, flight.pictures):
-                self._counts.update(pictures=1)
-                job.features[key] = self._executor.encoders[adapter](part.picture)
-                yield None
-            flight.pictures[key] = job.features[key]
-            found.append(job.features[key])
-        return found
+        parts = flight.plan.layout.pictures
+        keys = [part.task.job.picture_key(flight.plan.adapter, part.picture) for part in parts]
+        new = {}
+        for part, key in zip(parts, keys, strict=True):
+            if self._find_features(part.task.job, key, flight.pictures):
+                flight.pictures[key] = part.task.job.features[key]
+            else:
+                new[key] = part.picture
+        new = {key: picture for key, picture in new.items() if key not in flight.pictures}
+        encoded = self._executor.encoders[flight.plan.adapter].each([*new.values()]) if new else ()
+        for key, features in zip(new, encoded, strict=True):
+            self._counts.update(pictures=1)
+            flight.pictures[key] = features
+            yield None
+        return [
+            part.task.job.features.setdefault(key, flight.pictures[key]) for part, key in zip(parts, keys, strict=True)
+        ]
 
     def _find_features(self, job: Job, key: Hashable, known: dict[Hashable, Features]) -> bool:
         if key not in job.features and (features := known.get(key, self._results.features(key))) is not None:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
 from omnijax.model.layers import Linear, SharedInput, cos_sin_of
-from omnijax.model.norms import RMSNorm
+from omnijax.model.norms import Normed, RMSNorm
 from omnijax.model.numerics import Numerics, tokenwise
 from omnijax.model.pack import NOTHING, Pack, Store
 from omnijax.model.sharding import BY_HEADS, PAGES_BY_HEADS, WHOLE, HeadSplit, on_each_device
@@ -41,7 +41,7 @@ class Attention(SharedInput):
     def __call__(
         self,
         stream: Float[Array, "tokens width"],
-        x: Float[Array, "tokens width"],
+        x: Normed,
         pack: Pack,
         store: Store,
         cache_layer: Int[Array, ""],
@@ -50,14 +50,14 @@ class Attention(SharedInput):
         """Add the result for `x` to the residual `stream`. `cache_layer` counts the attention layers below this one."""
         config, dtype = self.config, numerics.activation_dtype
         heads = Heads(config.heads, config.kv_heads, config.head_size, self.q_proj.outputs // config.heads)
-        projected = tokenwise(partial(self.project, numerics=numerics, dtype=dtype, uncut=True), numerics, x)
-        gate = projected[0][:, : self.q_proj.outputs].reshape(len(x), config.heads, -1)[..., config.head_size :]
+        parts, whole = tokenwise(partial(self.project, numerics=numerics, dtype=dtype), numerics, x)
+        gate = parts[0].reshape(len(stream), config.heads, -1)[..., config.head_size :]
         # The pages are written before they are read, so that no older version of a pool has to stay alive.
         page, offset = jnp.divmod(pack.page_places, PAGE_SIZE)
         places = (page * config.attention_layers + cache_layer) * PAGE_SIZE + offset
         pools = Pools(store.keys, store.values, jnp.where(pack.page_places == NOTHING, NOTHING, places))
         query, key, value, written = rotary_heads(
-            projected[:1] if projected[0].shape[1] > self.q_proj.outputs else projected,
+            parts if whole is None else [whole],
             tokenwise(partial(rotary_cos_sin, config), numerics, pack.positions),
             jnp.stack([self.q_norm.gain(), self.k_norm.gain()]) if config.query_key_norm else None,
             pools if len(store.keys) and not numerics.mesh else None,

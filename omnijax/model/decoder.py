@@ -39,17 +39,21 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Float[Array, "tokens width"], Store]:
         """`cache_layer` counts the layers of this type below this one."""
         mixer = self.self_attn if self.layer_type == "full_attention" else self.linear_attn
-        norm = partial(self.input_layernorm, numerics=numerics, read_as=numerics.dtype)
+        norm = partial(self.input_layernorm.for_products, numerics=numerics, eight_bits=mixer.in_eight_bits)
         with jax.named_scope(self.layer_type):
             return mixer(x, tokenwise(norm, numerics, x), pack, store, cache_layer, numerics)
 
     def feed_forward(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
-        norm = partial(self.post_attention_layernorm, numerics=numerics)
+        norm, mlp = self.post_attention_layernorm, self.mlp
         with jax.named_scope("mlp"):
-            if isinstance(self.mlp, MixtureOfExperts):
-                return x + self.mlp(tokenwise(norm, numerics, x), numerics)
-            inner, down = partial(self.mlp.inner, numerics=numerics), self.mlp.down_proj
-            return tokenwise(lambda x: down.added_to(x, inner(norm(x, read_as=numerics.dtype)), numerics), numerics, x)
+            if isinstance(mlp, MixtureOfExperts):
+                return x + mlp(tokenwise(partial(norm, numerics=numerics), numerics, x), numerics)
+
+            def dense(x: Array) -> Array:
+                inner = mlp.inner(norm.for_products(x, numerics, eight_bits=mlp.in_eight_bits), numerics)
+                return mlp.down_proj.added_to(x, inner, numerics)
+
+            return tokenwise(dense, numerics, x)
 
 
 class Decoder(nnx.Module):

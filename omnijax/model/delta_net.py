@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from omnijax.model.config import DecoderConfig
 from omnijax.model.layers import Linear, SharedInput
-from omnijax.model.norms import RMSNorm
+from omnijax.model.norms import Normed, RMSNorm
 from omnijax.model.numerics import Numerics, tokenwise
 from omnijax.model.pack import NOTHING, SCRATCH_SLOTS, Pack, Store
 from omnijax.model.sharding import BY_HEADS, WHOLE, HeadSplit, on_each_device
@@ -50,7 +50,7 @@ class GatedDeltaNet(SharedInput):
     def __call__(
         self,
         stream: Float[Array, "tokens width"],
-        x: Float[Array, "tokens width"],
+        x: Normed,
         pack: Pack,
         store: Store,
         cache_layer: Int[Array, ""],
@@ -74,11 +74,11 @@ class GatedDeltaNet(SharedInput):
         output = tokenwise(partial(self._output, numerics=numerics), numerics, stream, output[:, : split.heads], gate)
         return output, store._replace(states=states, tails=tails)
 
-    def _project(self, x: Array, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
-        projected, gate, *others = self.project(x, numerics, numerics.activation_dtype, uncut=True)
+    def _project(self, x: Normed, numerics: Numerics) -> tuple[Array, Array, Array, Array]:
+        (projected, gate, *others), whole = self.project(x, numerics, numerics.activation_dtype)
         decay, strength = (part.astype(jnp.float32) for part in others)
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(decay + self.dt_bias[...])
-        return projected, gate, log_decay, jax.nn.sigmoid(strength)
+        return projected if whole is None else whole, gate, log_decay, jax.nn.sigmoid(strength)
 
     def _convolve(
         self, x: Array, pack: Pack, tails: Float[Array, "tail_lines channels"], cache_layer: Array, numerics: Numerics

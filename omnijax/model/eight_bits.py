@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array
 
 from pallas_kernels.matrix_product.eight_bits import Scaled, scaled_weight
 
@@ -19,6 +20,12 @@ class EightBits(nnx.Module):
         self.values: Any = nnx.Param(jax.ShapeDtypeStruct((outputs, inputs), jnp.int8))
         self.scales: Any = nnx.Param(jax.ShapeDtypeStruct((outputs,), jnp.float32))
 
+    @classmethod
+    def of(cls, weight: Scaled) -> "EightBits":
+        made = cls(*weight.values.shape[::-1])
+        made.values, made.scales = map(nnx.Param, weight)
+        return made
+
     @property
     def shape(self) -> tuple[int, ...]:
         """This is the shape of the weight that it stands in for."""
@@ -26,3 +33,12 @@ class EightBits(nnx.Module):
 
     def operand(self) -> Scaled:
         return Scaled(self.values[...], self.scales[...])
+
+
+def held(operand: Array | Scaled) -> Any:
+    """Make the attribute by which a module holds a matrix of either kind."""
+    return EightBits.of(operand) if isinstance(operand, Scaled) else nnx.Param(operand)
+
+
+def operand_of(weight: Any) -> Array | Scaled:
+    return weight.operand() if isinstance(weight, EightBits) else weight[...]

@@ -1,8 +1,8 @@
 """Layers are built from these linear maps and MLP. Attribute names are those of the published checkpoints."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from itertools import accumulate, pairwise, takewhile
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from omnijax.model.eight_bits import EightBits
+from omnijax.model.eight_bits import EightBits, held, operand_of
+from omnijax.model.norms import Normed
 from omnijax.model.numerics import FLOAT32, Numerics, kernel_products, product
 from pallas_kernels.matrix_product.api import gates_faster
 from pallas_kernels.matrix_product.eight_bits import Scaled
@@ -34,8 +35,11 @@ class Lora(nnx.Module):
         self.up = LoraParam(up)
         self.scale = scale
 
-    def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics) -> Float[Array, "lines outputs"]:
-        return product(product(x, self.down[...], numerics) * self.scale, self.up[...], numerics)
+    def __call__(
+        self, x: Float[Array, "lines inputs"], numerics: Numerics, operands: DTypeLike, result: DTypeLike
+    ) -> Float[Array, "lines outputs"]:
+        down, up = (part[...].astype(operands) for part in (self.down, self.up))
+        return product(product(x, down, numerics) * self.scale, up, numerics, result)
 
 
 class Linear(nnx.Module):
@@ -52,10 +56,10 @@ class Linear(nnx.Module):
         return self.weight[...]
 
     def operand(self) -> Float[Array, "inputs outputs"] | Scaled:
-        return self.weight.operand() if isinstance(self.weight, EightBits) else self.matrix()
+        return operand_of(self.weight)
 
     def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32) -> Float[Array, "lines outputs"]:
-        [y] = _products(x, [self], numerics, jnp.float32)
+        [y] = _products(Normed(x), [self.operand()], numerics, jnp.float32)
         return self.finish(y, x, numerics)
 
     def added_to(
@@ -64,23 +68,32 @@ class Linear(nnx.Module):
         """XLA fuses this sum into its own products, and a kernel has to be given it."""
         if isinstance(self.weight, EightBits) or numerics.ordered:
             return self.finish(kernel_products(x, [self.operand()], numerics, jnp.float32, onto=stream)[0], x, numerics)
-        return stream + self(x, numerics)
+        return self.finish(stream + product(x, self.matrix(), numerics), x, numerics)
+
+    def lora_dtype(self, numerics: Numerics) -> DTypeLike:
+        """A GPU would take longer over a float32 LoRA than over the whole base."""
+        return numerics.activation_dtype
 
     def finish(self, y: Array, x: Array, numerics: Numerics) -> Float[Array, "lines outputs"]:
         """Add the adapter's update and the bias to `y`, the product of `x` and the weight."""
         if self.lora is not None:
-            y += self.lora(x, numerics)
-        return y if self.bias is None else y + self.bias[...]
+            y += self.lora(x, numerics, self.lora_dtype(numerics), y.dtype)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def _products(x: Array, linears: Sequence[Linear], numerics: Numerics, dtype: DTypeLike) -> list[Array]:
+def _products(x: Normed, weights: Sequence[Array | Scaled], numerics: Numerics, dtype: DTypeLike) -> list[Array]:
     """`x` is rounded once for all the weights in 8 bits."""
-    narrow = [linear.weight.operand() for linear in linears if isinstance(linear.weight, EightBits)]
-    results = iter(kernel_products(x, narrow, numerics, dtype) if narrow else [])
+    narrow = [weight for weight in weights if isinstance(weight, Scaled)]
+    results = iter(kernel_products(x.wide, narrow, numerics, dtype, narrow=x.narrow) if narrow else [])
     return [
-        next(results) if isinstance(linear.weight, EightBits) else product(x, linear.matrix(), numerics, dtype)
-        for linear in linears
+        next(results) if isinstance(weight, Scaled) else product(x.wide, weight, numerics, dtype) for weight in weights
     ]
+
+
+class Projected(NamedTuple):
+    parts: list[Float[Array, "lines _"]]
+    whole: Float[Array, "lines outputs"] | None
+    """This holds the parts that one product gave, side by side. A kernel that reads it is spared their copies."""
 
 
 class SharedInput(nnx.Module):
@@ -89,42 +102,49 @@ class SharedInput(nnx.Module):
     PROJECTIONS: ClassVar[tuple[str, ...]]
 
     def __init__(self) -> None:
-        self.joined: nnx.Param | None = nnx.data(None)
-        """While it is set, the projections have no weights of their own."""
+        self.joined: Any = nnx.data(None)
+        """While it is set, the projections that are `alike` have no weights of their own."""
 
     def projections(self) -> list[Linear]:
         return [getattr(self, name) for name in self.PROJECTIONS]
 
-    def join(self, matrix: Float[Array, "inputs outputs"]) -> None:
-        """Take `matrix`, the projections' weights side by side, in their place."""
-        self.joined = nnx.Param(matrix)
-        for part in self.projections():
+    def alike(self) -> list[Linear]:
+        """List the leading projections whose weights are of one kind. In 8 bits, the last may have stayed wide."""
+        parts = self.projections()
+        return [*takewhile(lambda part: type(part.weight) is type(parts[0].weight), parts)]
+
+    def join(self, matrix: Float[Array, "inputs outputs"] | Scaled) -> None:
+        """Take `matrix`, the weights of those that are `alike` side by side, in their place."""
+        self.joined = held(matrix)
+        for part in self.alike():
             part.weight = None
 
-    def split(self, matrices: Sequence[Float[Array, "inputs _"]]) -> None:
+    def split(self, matrices: Sequence[Float[Array, "inputs _"] | Scaled]) -> None:
         """Undo `join`."""
-        for part, matrix in zip(self.projections(), matrices, strict=True):
-            part.weight = nnx.Param(matrix)
+        for part, matrix in zip(self.alike(), matrices, strict=True):
+            part.weight = held(matrix)
         self.joined = None
+
+    def operands(self) -> list[Float[Array, "inputs _"] | Scaled]:
+        weights = self.joined, *(part.weight for part in self.projections())
+        return [operand_of(weight) for weight in weights if weight is not None]
 
     @property
     def adapted(self) -> bool:
         return any(part.lora is not None for part in self.projections())
 
-    def project(
-        self, x: Float[Array, "lines width"], numerics: Numerics, dtype: DTypeLike, *, uncut: bool = False
-    ) -> list[Array]:
-        """With `uncut`, the first result may be all of them side by side, which spares a kernel a copy."""
-        parts = self.projections()
-        if self.joined is None:
-            products = _products(x, parts, numerics, dtype)
-        else:
-            whole = product(x, self.joined[...], numerics, dtype)
-            bounds = pairwise(accumulate((part.outputs for part in parts), initial=0))
-            products = [whole[:, start:end] for start, end in bounds]
-            if uncut and not self.adapted:
-                products[0] = whole
-        return [part.finish(y, x, numerics).astype(dtype) for part, y in zip(parts, products, strict=True)]
+    @property
+    def in_eight_bits(self) -> bool:
+        return isinstance(self.operands()[0], Scaled)
+
+    def project(self, x: Normed, numerics: Numerics, dtype: DTypeLike) -> Projected:
+        products, whole = _products(x, self.operands(), numerics, dtype), None
+        if self.joined is not None:
+            whole, bounds = products[0], pairwise(accumulate((part.outputs for part in self.alike()), initial=0))
+            products[:1] = [whole[:, start:end] for start, end in bounds]
+        pairs = zip(self.projections(), products, strict=True)
+        finished = [part.finish(y, x.wide, numerics).astype(dtype) for part, y in pairs]
+        return Projected(finished, None if self.adapted else whole)
 
 
 class Embedding(nnx.Module):
@@ -147,15 +167,17 @@ class GatedMLP(SharedInput):
         self.down_proj = Linear(inner, width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines width"]:
-        return self.down_proj(self.inner(x, numerics), numerics)
+        return self.down_proj(self.inner(Normed(x), numerics), numerics)
 
-    def inner(self, x: Float[Array, "lines width"], numerics: Numerics) -> Float[Array, "lines inner"]:
-        joined, kernels = self.joined, numerics.unsplit_kernels
-        faster = joined is not None and numerics.dtype == "bfloat16" and gates_faster(len(x), joined[...], kernels)
-        if (faster or numerics.ordered or isinstance(self.gate_proj.weight, EightBits)) and not self.adapted:
-            weights = [part.operand() for part in self.projections()] if joined is None else [joined[...]]
-            return kernel_products(x, weights, numerics, numerics.dtype, gated=True)[0]
-        gate, up = (part.astype(jnp.float32) for part in self.project(x, numerics, numerics.activation_dtype))
+    def inner(self, x: Normed, numerics: Numerics) -> Float[Array, "lines inner"]:
+        weights, kernels = self.operands(), numerics.unsplit_kernels
+        if isinstance(first := weights[0], Scaled) or numerics.ordered:
+            fused = True
+        else:
+            fused = len(weights) == 1 and numerics.dtype == "bfloat16" and gates_faster(len(x.wide), first, kernels)
+        if fused and not self.adapted:
+            return kernel_products(x.wide, weights, numerics, numerics.dtype, gated=True, narrow=x.narrow)[0]
+        gate, up = (part.astype(jnp.float32) for part in self.project(x, numerics, numerics.activation_dtype).parts)
         return jax.nn.silu(gate) * up
 
 

@@ -1,5 +1,7 @@
 """These norms work on each token apart, in float32. Attribute names are those of the published checkpoints."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -7,8 +9,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from omnijax.model.numerics import FLOAT32, Numerics
+from pallas_kernels.matrix_product.eight_bits import GROUP, Scaled
 from pallas_kernels.rms_norm import xla
-from pallas_kernels.rms_norm.api import rms_norm
+from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
+
+
+class Normed(NamedTuple):
+    """This is the input of a layer's first products."""
+
+    wide: Float[Array, "lines width"]
+    narrow: Scaled | None = None
+    """The norm's kernel may have rounded it to 8 bits already."""
 
 
 class RMSNorm(nnx.Module):
@@ -27,6 +38,13 @@ class RMSNorm(nnx.Module):
         if numerics.ordered:
             return rms_norm(x, self.gain(), eps=self.eps, dtype=read_as, kernels=numerics.kernels)
         return xla.rms_norm(x, self.gain(), eps=self.eps, dtype=jnp.float32)
+
+    def for_products(self, x: Float[Array, "lines width"], numerics: Numerics, *, eight_bits: bool) -> Normed:
+        if eight_bits and numerics.runs_kernels and x.shape[1] % GROUP == 0:
+            return Normed(
+                *rms_norm_and_round(x, self.gain(), eps=self.eps, dtype=numerics.dtype, kernels=numerics.kernels)
+            )
+        return Normed(self(x, numerics, read_as=numerics.dtype))
 
 
 class LayerNorm(nnx.Module):

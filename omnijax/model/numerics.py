@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from pallas_kernels import Kernels
 from pallas_kernels.loops import map_tokens
 from pallas_kernels.matrix_product.api import matrix_products
-from pallas_kernels.rounding import rounded
+from pallas_kernels.matrix_product.eight_bits import Scaled
+from pallas_kernels.rounding import unfused
 from pallas_kernels.tiles import target_device
 
 
@@ -114,14 +115,15 @@ def kernel_products(
     *,
     gated: bool = False,
     onto: Float[Array, "lines outputs"] | None = None,
+    narrow: Scaled | None = None,
 ) -> list[Float[Array, "lines _"]]:
     x, kernels = x.astype(numerics.dtype), numerics.unsplit_kernels
-    return matrix_products(x, weights, onto, dtype=dtype, gated=gated, exact=numerics.exact, kernels=kernels)
+    return matrix_products(x, weights, onto, narrow, dtype=dtype, gated=gated, exact=numerics.exact, kernels=kernels)
 
 
 def addend(value: Float[Array, "*shape"], numerics: Numerics) -> Float[Array, "*shape"]:
     """Pass the float32 result of a multiplication through this before adding it to anything."""
-    return rounded(value) if numerics.ordered else value
+    return unfused(value) if numerics.ordered else value
 
 
 def tokenwise(function: Callable[..., Any], numerics: Numerics, *arrays: Any) -> Any:

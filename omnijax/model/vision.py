@@ -23,34 +23,38 @@ ROPE_THETA = 10_000.0
 
 
 class Patches(NamedTuple):
-    """This says where the patches of one picture lie. They are listed cell by cell, and padded to a bucket."""
+    """This says where the pictures' patches lie. They are listed cell by cell, and padded to a bucket."""
 
     cos_sin: Float[Array, "patches 2 pairs"]
     ranges: KeyRanges
 
 
-def embed_picture(
+def embed_pictures(
     patch_embed: "PatchEmbed",
     pos_embed: Embedding,
     pixels: UInt8[tables.Table, " bytes"],
-    grid: Int[tables.Table, " 2"],
+    grids: Int[tables.Table, "pictures 2"],
     numerics: Numerics,
 ) -> tuple[Float[Array, "patches width"], Patches]:
-    """Cut a picture into patches, and embed them with their positions.
+    """Cut pictures into patches, and embed them with their positions.
 
-    `pixels` is the picture line by line, padded to a bucket of patches, and `grid` counts its rows and columns of
-    patches. The size is data, so that one program serves all pictures of a bucket.
+    `pixels` holds one picture after another, line by line, padded to a bucket of patches. `grids` counts the rows and
+    columns of patches in each, or has zeros. The sizes are data, so that one program serves all pictures of a bucket.
     """
-    config, (rows, columns) = patch_embed.config, jnp.asarray(grid)
+    config, grids = patch_embed.config, jnp.asarray(grids)
     size, merge, side = config.patch_size, config.merge_size, config.position_side
-    strips = jnp.reshape(pixels, (-1, size, 3))
-    real = jnp.arange(len(strips) // size) < rows * columns
-    cell, within = jnp.divmod(jnp.where(real, jnp.arange(len(real)), 0), merge**2)
+    strips, ends = jnp.reshape(pixels, (-1, size, 3)), grids.prod(1).cumsum()
+    real = jnp.arange(len(strips) // size) < ends[-1]
+    patch = jnp.where(real, jnp.arange(len(real)), 0)
+    picture = (patch[:, None] >= ends).sum(1)
+    (rows, columns), end = grids[picture].T, ends[picture]
+    first = end - rows * columns
+    cell, within = jnp.divmod(patch - first, merge**2)
     row, column = (
         cell // (columns // merge) * merge + within // merge,
         cell % (columns // merge) * merge + within % merge,
     )
-    cut = strips[(row[:, None] * size + jnp.arange(size)) * columns + column[:, None]]
+    cut = strips[(row[:, None] * size + jnp.arange(size)) * columns[:, None] + (first * size + column)[:, None]]
 
     def neighbours(index: Array, count: Array) -> tuple[Array, Array]:
         """The table of learnt positions is stretched over the picture, so a patch lies between two of its lines."""
@@ -66,8 +70,7 @@ def embed_picture(
     quarter = config.width // config.heads // 4
     frequencies = (ROPE_THETA ** (-np.arange(quarter) / quarter)).astype(np.float32)
     angles = jnp.concatenate([row[:, None] * frequencies, column[:, None] * frequencies], axis=1)
-    ranges = KeyRanges(jnp.zeros(len(real), jnp.int32), jnp.where(real, rows * columns, 0))
-    return x, Patches(cos_sin_of(angles), ranges)
+    return x, Patches(cos_sin_of(angles), KeyRanges(first, jnp.where(real, end, 0)))
 
 
 class FineLinear(Linear):
@@ -76,10 +79,15 @@ class FineLinear(Linear):
     def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(inputs, outputs, bias=True, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32) -> Float[Array, "lines outputs"]:
+    def __call__(
+        self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32, result: DTypeLike = jnp.float32
+    ) -> Float[Array, "lines outputs"]:
         operands = (operand.astype(numerics.fine_dtype) for operand in (x, self.matrix()))
         precision = numerics.precision if numerics.fine_dtype == "float32" else None
-        return self.finish(jnp.dot(*operands, precision=precision, preferred_element_type=jnp.float32), x, numerics)
+        return self.finish(jnp.dot(*operands, precision=precision, preferred_element_type=result), x, numerics)
+
+    def lora_dtype(self, numerics: Numerics) -> DTypeLike:
+        return jnp.float32
 
 
 class PatchEmbed(nnx.Module):
@@ -108,7 +116,7 @@ class VisionAttention(nnx.Module):
     ) -> Float[Array, "patches width"]:
         size, split = x.shape[1] // self.heads, HeadSplit(self.heads, self.heads, numerics.devices)
         parts = rotary_heads(
-            [self.qkv(x, numerics)],
+            [self.qkv(x, numerics, numerics.fine_dtype)],
             patches.cos_sin,
             heads=Heads(self.heads, self.heads, size, size),
             dtype=numerics.fine_dtype,
@@ -125,7 +133,8 @@ class VisionMLP(nnx.Module):
         self.linear_fc2 = FineLinear(config.mlp_width, config.width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Float[Array, "patches width"], numerics: Numerics) -> Float[Array, "patches width"]:
-        return self.linear_fc2(jax.nn.gelu(self.linear_fc1(x, numerics), approximate=True), numerics)
+        inner = self.linear_fc1(x, numerics, numerics.fine_dtype)
+        return self.linear_fc2(jax.nn.gelu(inner, approximate=True), numerics)
 
 
 class VisionBlock(nnx.Module):

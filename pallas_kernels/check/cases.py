@@ -7,7 +7,15 @@ from pallas_kernels.tiles import TunableTiles
 
 class Case(NamedTuple):
     operation: Literal[
-        "attention", "delta rule", "convolution", "rotary", "experts", "product", "8-bit product", "norm"
+        "attention",
+        "delta rule",
+        "delta slopes",
+        "convolution",
+        "rotary",
+        "experts",
+        "product",
+        "8-bit product",
+        "norm",
     ]
     sizes: tuple[int, ...]
     """These are a head (and its rotated part), a key and a value, the outer and inner width, or a norm's width."""
@@ -37,6 +45,7 @@ SUPPORTED_MODELS = (
     Case("delta rule", (128, 128), "float16", exact=True),
     Case("delta rule", (128, 128), "bfloat16"),
     Case("delta rule", (128, 128), "float32"),
+    Case("delta slopes", (128, 128), "bfloat16"),
     Case("convolution", (128, 128), "float16"),
     Case("convolution", (128, 128), "bfloat16"),
     Case("convolution", (128, 128), "float32"),

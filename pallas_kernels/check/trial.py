@@ -36,7 +36,7 @@ from pallas_kernels.matrix_product import gpu as product
 from pallas_kernels.matrix_product.api import matrix_products
 from pallas_kernels.matrix_product.eight_bits import Scaled, outputs_of, scaled_weight
 from pallas_kernels.matrix_product.tiles import FEWEST_MOSAIC_LINES, all_triton_tiles
-from pallas_kernels.rms_norm.api import rms_norm
+from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
 from pallas_kernels.rotary_heads import operands as rotary
 from pallas_kernels.rotary_heads.api import rotary_heads
 from pallas_kernels.short_conv.api import short_conv
@@ -94,7 +94,8 @@ def trial_of(case: Case) -> Trial:
         )
     *tokens, table, states = delta_operands(TREE, (2, 4), case.sizes[0], case.dtype, 64, value_size=case.sizes[1])
     table = table if case.exact else replace(table, subtree_end=key_ranges(TREE).last)
-    return Trial(with_its_tiles(case), (*tokens, table, states), tolerance)
+    operation = _delta_slopes if case.operation == "delta slopes" else with_its_tiles(case)
+    return Trial(operation, (*tokens, table, states), tolerance)
 
 
 def with_its_tiles(case: Case) -> Callable[..., Any]:
@@ -121,6 +122,18 @@ def _with_and_without_pages(attend: Callable[..., Any], *operands: Any, kernels:
     return [attend(*operands[:4], pages, kernels=kernels) for pages in (operands[4], None)]
 
 
+def _delta_slopes(*operands: Any, kernels: Kernels) -> list[Any]:
+    """Each slope is scaled to a largest value of 1."""
+    *tokens, table, states = operands
+    results, pull_back = jax.vjp(
+        lambda tokens, states: gated_delta_rule(*tokens, table, states, kernels=kernels), tokens, states
+    )
+    slopes = pull_back(
+        tuple(jnp.sin(jnp.arange(one.size, dtype=one.dtype) % 1000).reshape(one.shape) for one in results)
+    )
+    return [slope / jnp.abs(slope).max() for slope in jax.tree.leaves(slopes)]
+
+
 def _rotary(projected: list[Any], *operands: Any, heads: rotary.Heads, kernels: Kernels) -> Any:
     return rotary_heads(projected, *operands, heads=heads, dtype=projected[0].dtype.name, eps=1e-6, kernels=kernels)
 
@@ -133,11 +146,15 @@ def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
     """The last result counts the values in which two tiles differ, since exact mode needs them to agree bit for bit."""
     onto = jnp.ones((len(x), outputs_of(weight)), jnp.float32)
     chosen = [matrix_products(x, [weight], onto, kernels=kernels), _gated(x, weight, kernels=kernels)]
+    if isinstance(weight, Scaled):
+        wide, narrow = rms_norm_and_round(
+            x.astype(jnp.float32), onto[0, : x.shape[1]], eps=1e-6, dtype=x.dtype, kernels=kernels
+        )
+        chosen += [[wide], matrix_products(wide, [weight], None, narrow, kernels=kernels)]
     if kernels == "xla":
         return [*chosen, *(matrix_products(x, [weight], gated=gated, kernels=kernels) for gated in (False, True)), 0]
-    narrow, generation = isinstance(weight, Scaled), target_generation()
     multiply = partial(product.matrix_products, x, [weight], None, dtype=jnp.float32, interpret=kernels == "interpret")
-    every = all_triton_tiles(generation, 1 if narrow else x.dtype.itemsize)
+    every = all_triton_tiles(target_generation(), 1 if isinstance(weight, Scaled) else x.dtype.itemsize)
     first, *others = ([multiply(gated=gated, tiles=tiles)[0] for gated in (False, True)] for tiles in every)
     differing = sum(jnp.sum(one != other) for own in others for one, other in zip(own, first, strict=True))
     return [*chosen, *first, differing]

@@ -1,6 +1,5 @@
 """Find out whether the kernels compile, and give the right values, on this machine's GPU."""
 
-import hashlib
 import json
 import logging
 import os
@@ -17,6 +16,7 @@ from pallas_kernels.check.cases import SUPPORTED_MODELS, Case
 from pallas_kernels.check.child import brief, run_child
 from pallas_kernels.check.gpus import Gpu, compiler_versions, visible_gpus
 from pallas_kernels.choice import Kernels
+from pallas_kernels.fingerprint import fingerprint
 from pallas_kernels.tiles import generation_of, has_mosaic
 from pallas_kernels.tuned import stored_choices, tiles_path
 
@@ -128,8 +128,5 @@ def _run_child(kernels: Kernels, cases: Sequence[Case]) -> tuple[Finding, ...]:
 
 def _record_path(gpus: list[Gpu], versions: dict[str, str], cases: Sequence[Case], tried: Kernels = "pallas") -> Path:
     """The record is named by all that a pass depends on, the kernels' own source included."""
-    settings = os.environ.get("XLA_FLAGS"), stored_choices(tiles_path())
-    digest = hashlib.sha256(repr((RECORD_VERSION, gpus, versions, list(cases), tried, settings)).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return user_cache_path("omnijax") / "kernel-checks" / f"{digest.hexdigest()[:32]}.json"
+    name = fingerprint((RECORD_VERSION, gpus, versions, list(cases), tried, os.environ.get("XLA_FLAGS")))
+    return user_cache_path("omnijax") / "kernel-checks" / f"{name[:32]}.json"

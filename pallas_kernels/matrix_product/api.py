@@ -18,6 +18,7 @@ def matrix_products(
     x: Float[Array, "lines inputs"],
     weights: Sequence[Float[Array, "inputs _"]] | Sequence[Scaled],
     onto: Float32[Array, "lines outputs"] | None = None,
+    narrow: Scaled | None = None,
     *,
     dtype: DTypeLike = jnp.float32,
     gated: bool = False,
@@ -29,6 +30,7 @@ def matrix_products(
     With `gated`, the weights' outputs are a gate and as many values, and the one result is `silu(gate) * values`.
     A lone float32 result can be added `onto` an array. With `exact`, a result's bits in the kernel depend only on its
     own line of `x` and its own column of a weight. XLA's version makes no such promise, since it chooses by shape.
+    `narrow` is `x` in 8 bits, if an earlier kernel has made that already.
     """
     for weight in weights:
         expect_shape((len(x), weight.values.shape[1] if isinstance(weight, Scaled) else len(weight)), x=x)
@@ -37,7 +39,7 @@ def matrix_products(
     options = {"dtype": jnp.dtype(dtype), "gated": gated}
     plain = partial(xla.matrix_products, **options)
     kernel = partial(gpu.matrix_products, mosaic=not exact and kernels != "triton", **options)
-    return run_chosen(kernels, plain, kernel, (x, list(weights), onto), beyond_kernel=None)
+    return run_chosen(kernels, plain, kernel, (x, list(weights), onto, narrow), beyond_kernel=None)
 
 
 def gates_faster(lines: int, weight: Float[Array, "inputs outputs"], kernels: Kernels) -> bool:

@@ -18,6 +18,7 @@ def matrix_products(
     x: Float[Array, "lines inputs"],
     weights: list[Any],
     onto: Float[Array, "lines outputs"] | None,
+    narrow: Scaled | None = None,
     *,
     dtype: DTypeLike,
     gated: bool,
@@ -28,9 +29,9 @@ def matrix_products(
     """Each back end is imported only here, since the XLA version must work without them."""
     from pallas_kernels.matrix_product import triton, triton_rounding
 
-    narrow, generation = isinstance(weights[0], Scaled), target_generation()
-    left = triton_rounding.round_lines(x, interpret=interpret) if narrow else x
-    element_bytes = 1 if narrow else max(part.dtype.itemsize for part in (x, *weights))
+    eight_bits, generation = isinstance(weights[0], Scaled), target_generation()
+    left = (narrow or triton_rounding.round_lines(x, interpret=interpret)) if eight_bits else x
+    element_bytes = 1 if eight_bits else max(part.dtype.itemsize for part in (x, *weights))
 
     def multiply(weights: list[Any]) -> Array:
         own, outputs = tiles, sum(map(outputs_of, weights))

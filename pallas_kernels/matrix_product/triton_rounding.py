@@ -1,41 +1,64 @@
-"""On a GPU, a program turns one line and rounds it to 8 bits, so the turned line never goes through memory."""
+"""On a GPU, a program turns one line and rounds it to 8 bits, so the turned line never goes through memory.
 
-from functools import reduce
+It can take the line's RMS norm first.
+"""
+
+from functools import partial, reduce
+from typing import Any
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.matrix_product.eight_bits import GROUP, LARGEST, Scaled, hadamard, magnitudes, rounded, turned
 from pallas_kernels.triton_ops import Ref, Span, launch, leading, load, product, split, store
 
-GROUPS_AT_ONCE = 32
+GROUPS_AT_ONCE, WARPS = 32, 4
 WHOLE = 1.5 * 2**23
 """Adding this leaves the nearest whole number in a float32's lowest bits."""
 
 
 def round_lines(x: Float[Array, "lines inputs"], *, interpret: bool) -> Scaled:
-    if x.shape[1] % GROUP:
-        return rounded(turned(x))
+    return rounded(turned(x)) if x.shape[1] % GROUP else _launch(x, None, None, 0, interpret)[1]
+
+
+def norm_and_round(
+    x: Float[Array, "lines inputs"], gain: Float[Array, " inputs"], *, eps: float, dtype: DTypeLike, interpret: bool
+) -> tuple[Float[Array, "lines inputs"], Scaled]:
+    normed, narrow = _launch(
+        x, gain.reshape(-1, GROUP), ShapeDtypeStruct((x.size // GROUP, GROUP), dtype), eps, interpret
+    )
+    return normed.reshape(x.shape), narrow
+
+
+def _launch(x: Array, gain: Array | None, normed: Any, eps: float, interpret: bool) -> tuple[Array, Scaled]:
     groups = x.reshape(-1, GROUP)
-    values, scales = launch(
-        _round,
-        [ShapeDtypeStruct(groups.shape, jnp.int8), ShapeDtypeStruct((len(x),), jnp.float32)],
+    normed, values, scales = launch(
+        partial(_round, eps=eps),
+        [normed, ShapeDtypeStruct(groups.shape, jnp.int8), ShapeDtypeStruct((len(x),), jnp.float32)],
         name="round_lines",
         grid=(len(x),),
-        warps=4,
+        warps=WARPS,
         stages=1,
         interpret=interpret,
-    )(groups, jnp.asarray(hadamard(GROUP), jnp.bfloat16))
-    return Scaled(values.reshape(x.shape), scales)
+    )(groups, gain, jnp.asarray(hadamard(GROUP), jnp.bfloat16))
+    return normed, Scaled(values.reshape(x.shape), scales)
 
 
-def _round(groups: Ref, signs: Ref, values: Ref, scales: Ref) -> None:
+def _round(groups: Ref, gain: Ref, signs: Ref, normed: Ref, values: Ref, scales: Ref, *, eps: float) -> None:
     line, count, columns = pl.program_id(0), groups.shape[0] // scales.shape[0], Span(0, GROUP)
     spans = [leading(line * count + done, GROUPS_AT_ONCE, count - done) for done in range(0, count, GROUPS_AT_ONCE)]
-    turn = [load(signs, columns, columns)]
-    parts = [product(split(load(groups, span, columns), 3), turn) for span in spans]
+    # All loads come first, since none can start before an earlier product has ended.
+    parts, turn = [load(groups, span, columns) for span in spans], [load(signs, columns, columns)]
+    if gain is not None:
+        gains = [load(gain, span._replace(start=span.start - line * count), columns) for span in spans]
+        factor = lax.rsqrt(reduce(jnp.add, (part * part for part in parts)).sum() * (1 / (count * GROUP)) + eps)
+        parts = [(part * factor * own).astype(normed.dtype) for part, own in zip(parts, gains, strict=True)]
+        for span, part in zip(spans, parts, strict=True):
+            store(normed, span, columns, value=part)
+    parts = [product(split(part, 3), turn) for part in parts]
     largest = reduce(jnp.maximum, map(magnitudes, parts)).max()
     scale = lax.bitcast_convert_type(largest, jnp.float32) * (1 / LARGEST)
     store(scales, line, value=scale)

@@ -15,12 +15,13 @@ def matrix_products(
     x: Float[Array, "lines inputs"],
     weights: list[Any],
     onto: Array | None,
+    narrow: Scaled | None = None,
     *,
     dtype: DTypeLike,
     gated: bool,
     static_bounds: bool = False,
 ) -> list[Float[Array, "lines _"]]:
-    """There is no loop, so `static_bounds` changes nothing."""
+    """There is no loop, so `static_bounds` changes nothing. `x` is rounded afresh, since `narrow` has no derivative."""
     if isinstance(weights[0], Scaled):
         sums = _integer_products(turned(x), [weight.values for weight in weights])
         sums = [total * weight.scales for total, weight in zip(sums, weights, strict=True)]

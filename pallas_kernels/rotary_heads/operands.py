@@ -17,6 +17,10 @@ class Heads(NamedTuple):
     """The query heads begin this many columns apart, since each may be followed by its gate."""
 
     @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.heads, self.kv_heads, self.kv_heads
+
+    @property
     def widths(self) -> tuple[int, int, int]:
         return self.heads * self.query_stride, self.kv_heads * self.size, self.kv_heads * self.size
 

@@ -25,7 +25,7 @@ def rotary_heads(
     eps: float,
     interpret: bool,
 ) -> Rotated:
-    tokens, counts = len(cos_sin), (heads.heads, heads.kv_heads, heads.kv_heads)
+    tokens, counts = len(cos_sin), heads.counts
     kept = [pool.reshape(-1, heads.widths[1]) for pool in pools[:2]] if pools else []
     results = [ShapeDtypeStruct((tokens, count * heads.size), dtype) for count in counts]
     kept, results = launch(
@@ -90,7 +90,6 @@ def _program(
                 rows = load(places, lines)
                 scatter(pools[kind - 1], rows, lines.valid_where(rows >= 0), columns, value)
 
-    counts = heads.heads, heads.kv_heads, heads.kv_heads
-    for kind, (end, count) in enumerate(zip(accumulate(counts), counts, strict=True)):
+    for kind, (end, count) in enumerate(zip(accumulate(heads.counts), heads.counts, strict=True)):
         head = pl.program_id(0) - (end - count)
         pl.when((head >= 0) & (head < count))(partial(finish, kind, head))

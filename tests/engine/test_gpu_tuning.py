@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from omnijax.engine.execution import programs
+from omnijax.engine.execution.pictures import MOST_PICTURES, PictureEncoder
 from omnijax.engine.execution.readout import SENT_WITH_PASS, TILE
 from tests.engine.models import (
     HYBRID,
@@ -157,3 +158,27 @@ def test_one_buffer_of_integers_is_all_that_a_pass_takes_from_the_host(monkeypat
 
     # Each of the two packs is cut in two, and its second call takes nothing from the host.
     assert sent == [[(np.int32, 1)], []] * 2
+
+
+def test_small_pictures_of_several_jobs_share_a_launch_of_the_tower_and_see_only_themselves(monkeypatch):
+    running, launches, launch = gpu_engine(), [], PictureEncoder._launch
+    monkeypatch.setattr(PictureEncoder, "_launch", lambda self, own: launches.append(len(own)) or launch(self, own))
+    shown = [picture(cells, seed) for seed, cells in enumerate([(2, 3), (5, 1), (1, 1), (4, 7)])]
+    rows = [row(text(40, seed), pictures=((1, one), (33, shown[0]))) for seed, one in enumerate(shown[1:])]
+    jobs = [start(running, [one]) for one in rows]
+
+    finish(running)
+    again = run(running, [row(text(50, 9), pictures=((2, shown[3]), (40, shown[1])))])
+
+    assert launches == [4]
+    for job in (*jobs, again):
+        assert_right(job)
+
+
+def test_a_launch_of_the_tower_takes_no_more_pictures_or_tokens_than_it_is_compiled_for():
+    encoder = gpu_engine().executor.encoders[None]
+    shown = [*(picture((1, 2), seed) for seed in range(MOST_PICTURES + 1)), picture((8, 8), 0), picture((8, 8), 1)]
+
+    for one, features in zip(shown, encoder.each(shown), strict=True):
+        assert features.shape == encoder(one).shape
+        np.testing.assert_allclose(features[: one.token_count], encoder(one)[: one.token_count], atol=1e-5)

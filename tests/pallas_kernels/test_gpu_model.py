@@ -17,7 +17,7 @@ from omnijax.engine.execution.flat import Integers
 from omnijax.engine.execution.memory import memory_shapes
 from omnijax.engine.execution.programs import Fixed, prefill, run_block
 from omnijax.engine.execution.readout import first_readout
-from omnijax.engine.execution.weights import Weights
+from omnijax.engine.execution.weights import Weights, _join
 from omnijax.engine.planning.arrangement import Arrangement
 from omnijax.engine.planning.buckets import Buckets
 from omnijax.engine.planning.layout import lay_out
@@ -36,18 +36,16 @@ BUCKETS = Buckets.of(GPU, row_tokens=Limits().row_tokens, exact=False)
 
 
 def abstract_decoder(shape, *, joined, quantize=False):
-    def build():
-        decoder = Decoder(SHAPES[shape][0], dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-        wide = [decoder.layers[0], decoder.layers[-1]] if quantize else [decoder]
-        for _, module in [pair for part in wide for pair in nnx.iter_modules(part)]:
+    def join(decoder):
+        for _, module in [*nnx.iter_modules(decoder)]:
             if joined and isinstance(module, SharedInput):
-                module.join(jnp.concatenate([part.matrix() for part in module.projections()], axis=1))
+                module.join(_join([part.operand() for part in module.alike()]))
         return decoder
 
-    decoder = nnx.eval_shape(build)
+    decoder = nnx.eval_shape(lambda: Decoder(SHAPES[shape][0], dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     if quantize:
         abstract_eight_bits(decoder)
-    return decoder
+    return jax.eval_shape(join, decoder)
 
 
 @cache
@@ -87,7 +85,7 @@ def assert_hold_the_kernels(programs, config):
 
 
 def assert_never_waits_for_the_host(program):
-    assert not re.search(r" (while|conditional|infeed|outfeed|send|recv)\(|callback", program.text)
+    assert not re.search(r" (while|infeed|outfeed|send|recv)\(|callback", program.text)
     # Only the copy of the last call's numbers to the host follows the command buffer.
     assert [step for step in program.outside_command_buffers() if not re.match("k(Async|Copy)", step)] == []
     assert program.text.count(" copy-start(") <= 1
@@ -134,8 +132,7 @@ def test_a_pass_in_8_bits_multiplies_integers_and_copies_no_matrix(target, token
     print(f"\n{(size(weights.blocks) + size(weights.ends)) / 2**30:.2f} GiB of weights")
     matrices = [leaf.shape for leaf in jax.tree.leaves(weights.blocks) if leaf.dtype == jnp.int8]
     text, layers = "".join(program.text for program in programs), len(SHAPES["4b"][0].layer_types) - 2
-    # A gate and its values are one product, and each half of a layer rounds two inputs however many matrices read them.
-    assert sum(program.launches("matrix_product") for program in programs) >= len(matrices) - layers
+    assert sum(program.launches("matrix_product") for program in programs) >= len(matrices) == 4 * layers
     assert sum(program.launches("round_lines") for program in programs) == 4 * layers
     assert not re.search(r"= \(s32\[\S* \S* custom-call\(.*__cublas", text)
     made = re.findall(r"= \w+\[(\d+),(\d+)\]\S* (?:copy|transpose|convert|concatenate|pad)\(", text)

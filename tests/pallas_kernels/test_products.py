@@ -9,13 +9,14 @@ import pytest
 from flax import nnx
 
 from omnijax.model.layers import GatedMLP
+from omnijax.model.norms import Normed
 from omnijax.model.numerics import Numerics
 from pallas_kernels.check.samples import product_operands
 from pallas_kernels.matrix_product import gpu
 from pallas_kernels.matrix_product.api import matrix_products
 from pallas_kernels.matrix_product.eight_bits import scaled_weight
 from pallas_kernels.matrix_product.tiles import CORES, MosaicProductTiles
-from pallas_kernels.rms_norm.api import rms_norm
+from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
 from pallas_kernels.rounding import sum_in_order
 
 USUAL, FOR_MOSAIC = [None], "any shape"
@@ -85,7 +86,7 @@ def test_an_mlp_gates_in_its_product_only_where_mosaic_is_faster_and_gives_the_s
     mlp = nnx.eval_shape(lambda: GatedMLP(width, 128, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     mlp.join(jnp.asarray(weight))
 
-    inner = mlp.inner(jnp.asarray(x), Numerics("bfloat16", kernels=chosen))
+    inner = mlp.inner(Normed(jnp.asarray(x)), Numerics("bfloat16", kernels=chosen))
 
     # Only the fused product rounds its result.
     assert inner.dtype == (jnp.bfloat16 if fused else jnp.float32)
@@ -103,6 +104,24 @@ def test_the_norm_matches_float64(kernels, shape):
 
     expected = x * gain / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 0.1)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [64, 2560])
+@pytest.mark.costly
+def test_a_norm_that_also_rounds_gives_the_same_product_and_slope_as_the_two_apart(kernels, width):
+    x, weight = product_operands(5, width, 24, "float32")
+    gain, weights = weight[:, 0] + 1, [scaled_weight(jnp.asarray(weight))]
+
+    def together(x):
+        wide, narrow = rms_norm_and_round(x, gain, eps=0.1, dtype="bfloat16", kernels=kernels)
+        return matrix_products(wide, weights, None, narrow, kernels=kernels)[0]
+
+    def apart(x):
+        return matrix_products(rms_norm(x, gain, eps=0.1, dtype="bfloat16", kernels="xla"), weights, kernels="xla")[0]
+
+    np.testing.assert_allclose(jax.jit(together)(x), jax.jit(apart)(x), atol=0.002)
+    slopes = [jax.jit(jax.grad(lambda x, way=way: way(x).sum()))(x) for way in (together, apart)]
+    np.testing.assert_allclose(*slopes, atol=1e-6)
 
 
 @pytest.mark.parametrize("count", [1, 16, 17, 2560])

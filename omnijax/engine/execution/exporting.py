@@ -26,8 +26,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from omnijax.errors import OmnijaxError
 from omnijax.files import replacing
+from pallas_kernels.fingerprint import fingerprint
 from pallas_kernels.tiles import has_mosaic, target_device, target_generation
-from pallas_kernels.tuned import stored_choices, tiles_path
 
 logger = logging.getLogger(__name__)
 
@@ -127,9 +127,4 @@ def trace_for_parent() -> None:
 
 @cache
 def _code() -> str:
-    versions = [version(name) for name in ("jax", "jaxlib", "flax")]
-    digest = hashlib.sha256(repr((versions, stored_choices(tiles_path()))).encode())
-    for package in ("omnijax", "pallas_kernels"):
-        for source in sorted(Path(import_module(package).__path__[0]).rglob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()
+    return fingerprint([version(name) for name in ("jax", "jaxlib", "flax")], Path(__file__).parents[2])

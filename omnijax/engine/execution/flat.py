@@ -36,9 +36,11 @@ class Flat:
         kinds = {flat.structure: flat.structure for flat in flats}
         return [cls(flat.leaves, kinds[flat.structure]) for flat in flats]
 
-    def with_vectors_joined(self) -> "Flat":
+    def with_vectors_joined(self, but: Iterable[Array] = ()) -> "Flat":
         """Each array costs a call about 5 µs, and half of a model's arrays are tiny norms and biases."""
-        small = {index: leaf for index, leaf in enumerate(self.leaves) if leaf.ndim == 1 and leaf.dtype == np.float32}
+        apart = set(map(id, but))
+        leaves = ((index, leaf) for index, leaf in enumerate(self.leaves) if id(leaf) not in apart)
+        small = {index: leaf for index, leaf in leaves if leaf.ndim == 1 and leaf.dtype == np.float32}
         if not small:
             return self
         joined = jax.device_put(np.concatenate(jax.device_get([*small.values()])))

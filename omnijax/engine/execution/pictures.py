@@ -1,6 +1,6 @@
-"""Run the vision tower on one picture at a time, padded to a bucket of patches."""
+"""Run the vision tower on a picture, or on several small ones, padded to a bucket of patches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,15 +14,17 @@ from omnijax.engine.cache.results import Features
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS, Steps, awaited, compile_ahead, in_background
 from omnijax.engine.execution.exporting import call_traced_once
 from omnijax.engine.execution.flat import Flat
+from omnijax.engine.execution.half_copies import HalfCopies
 from omnijax.engine.planning.buckets import ladder
 from omnijax.engine.planning.layout import PictureCells
 from omnijax.engine.rows import Picture
 from omnijax.model.numerics import Numerics
 from omnijax.model.sharding import kept_whole
-from omnijax.model.vision import Patches, VisionTower, embed_picture
+from omnijax.model.vision import Patches, VisionTower, embed_pictures
 from pallas_kernels.tables import Table
 
 SMALLEST_BUCKET = 256
+MOST_PICTURES = 16
 
 _program = partial(jax.jit, static_argnames="numerics")
 
@@ -35,13 +37,18 @@ class PictureEncoder:
         """A picture of more tokens takes long, or has yet to be compiled."""
         self.compiling: set[int] = set()
         """Pictures pass over these buckets for larger ones, until they are compiled."""
-        # A picture always runs alone and in its own bucket, so it is repeatable without exact mode's tiles.
+        on_one_gpu = one_program and not numerics.mesh
+        # In exact mode a picture always runs alone and in its own bucket, so it is repeatable without tiles.
+        self._most_pictures = MOST_PICTURES if on_one_gpu and not numerics.exact else 1
         self._numerics = replace(numerics, exact=False)
         self._embeddings = Flat.of((tower.patch_embed, tower.pos_embed))
-        self._blocks = Flat.each(tower.blocks)
-        if one_program and not numerics.mesh:
-            self._blocks = [block.with_vectors_joined() for block in self._blocks]
-        self._merger = Flat.of(tower.merger)
+        self._parts = [*Flat.each(tower.blocks), Flat.of(tower.merger)]
+        """These are the blocks, and then the merger."""
+        if on_one_gpu and numerics.fine_dtype == "float16":
+            self._copies = HalfCopies()
+            self._parts = jax.tree.map(self._copies.of, self._parts)
+        if on_one_gpu:
+            self._parts = [part.with_vectors_joined() for part in self._parts]
 
     def bucket(self, tokens: int) -> int:
         bucket = ladder(tokens * self.config.merge_size**2, SMALLEST_BUCKET)
@@ -54,40 +61,80 @@ class PictureEncoder:
 
     def __call__(self, picture: Picture) -> Features:
         """Start the tower, and do not wait for it. The lines after the picture's tokens are padding."""
-        bucket = self.bucket(picture.token_count)
-        return self._program(bucket)(*self._operands(picture.pixels, bucket, self._blocks))
+        return self._launch([picture])
+
+    def each(self, pictures: Sequence[Picture]) -> Iterator[Features]:
+        """Give the same as a call for each, up to rounding, with several small pictures in one launch."""
+        groups: list[list[Picture]] = []
+        for picture in pictures:
+            if (
+                not groups
+                or len(groups[-1]) == self._most_pictures
+                or _tokens([*groups[-1], picture]) > self.quick_tokens
+            ):
+                groups.append([])
+            groups[-1].append(picture)
+        for group in groups:
+            if len(group) == 1:
+                yield self._launch(group)
+                continue
+            joint = _widened(self._launch(group), self._lines(self._budget))
+            for index, picture in enumerate(group):
+                yield _cut(joint, np.int32(_tokens(group[:index])), self._lines(picture.token_count))
 
     def in_steps(self, picture: Picture) -> Steps[Features]:
         """Give the same bits as a call does, but compile on another thread, and give way after each program."""
         bucket = self.bucket(picture.token_count)
-        embeddings, blocks, merger, pixels, grid, numerics = self._operands(picture.pixels, bucket, self._blocks)
+        embeddings, parts, pixels, grids, numerics = self._operands([picture.pixels], bucket, self._parts)
         if self._program(bucket) is _whole_tower:
-            return (yield from _step(_whole_tower, embeddings, blocks, merger, pixels, grid, numerics))
-        x, patches = yield from _step(_embed, embeddings, pixels, grid, numerics)
-        for block in blocks:
+            return (yield from _step(_whole_tower, embeddings, parts, pixels, grids, numerics))
+        x, patches = yield from _step(_embed, embeddings, pixels, grids, numerics)
+        for block in parts[:-1]:
             x = yield from _step(_run_block, block, x, patches, numerics)
-        return (yield from _step(_merge, merger, x, patches, numerics))
+        return (yield from _step(_merge, parts[-1], x, patches, numerics))
 
     def compile(self, bucket: int) -> Features:
         cell, program = self.config.patch_size * self.config.merge_size, self._program(bucket)
-        kinds = {block.structure: block for block in self._blocks}
-        blocks = self._blocks if program is _whole_tower else [*kinds.values()]
-        operands = self._operands(np.zeros((cell, cell, 3), np.uint8), bucket, blocks)
+        parts = self._parts if program is _whole_tower else [*{part.structure: part for part in self._parts}.values()]
+        operands = self._operands([np.zeros((cell, cell, 3), np.uint8)], bucket, parts)
         if program is _whole_tower:
             compile_ahead(program, *operands)
             # A GPU records a program's command buffer in its second run.
-            program(*operands)
+            features = program(*operands)
+            if self._most_pictures > 1:
+                _cut(_widened(features, self._lines(self._budget)), np.int32(0), len(features))
         return program(*operands).block_until_ready()
+
+    def _lines(self, tokens: int) -> int:
+        return self.bucket(tokens) // self.config.merge_size**2
+
+    def _launch(self, pictures: Sequence[Picture]) -> Features:
+        bucket = self.bucket(_tokens(pictures))
+        return self._program(bucket)(*self._operands([one.pixels for one in pictures], bucket, self._parts))
 
     def _program(self, bucket: int) -> Any:
         return _whole_tower if self._one_program and bucket <= self.bucket(self._budget) else _tower
 
-    def _operands(self, pixels: UInt8[np.ndarray, "height width 3"], bucket: int, blocks: list[Flat]) -> tuple:
-        size = self.config.patch_size
-        padded = np.zeros(bucket * size * size * 3, np.uint8)
-        padded[: pixels.size] = pixels.ravel()
-        grid = np.array(pixels.shape[:2], np.int32) // size
-        return self._embeddings, blocks, self._merger, padded, grid, self._numerics
+    def _operands(self, pictures: list[UInt8[np.ndarray, "_ _ 3"]], bucket: int, parts: list[Flat]) -> tuple:
+        size, grids = self.config.patch_size, np.zeros((self._most_pictures, 2), np.int32)
+        grids[: len(pictures)] = [(len(pixels) // size, pixels.shape[1] // size) for pixels in pictures]
+        padding = np.zeros((bucket - grids.prod(1).sum()) * size * size * 3, np.uint8)
+        return self._embeddings, parts, np.concatenate([*pictures, padding], axis=None), grids, self._numerics
+
+
+def _tokens(pictures: Sequence[Picture]) -> int:
+    return sum(picture.token_count for picture in pictures)
+
+
+@partial(jax.jit, static_argnames="lines")
+def _widened(features: Features, lines: int) -> Features:
+    """Pictures are cut from an array of one size, or every pair of buckets would be a program."""
+    return jnp.pad(features, [(0, lines - len(features)), (0, 0)])
+
+
+@partial(jax.jit, static_argnames="lines")
+def _cut(features: Features, start: Int[Array, ""], lines: int) -> Features:
+    return jnp.take(features, start + jnp.arange(lines), axis=0, mode="clip")
 
 
 def place_pictures(
@@ -112,29 +159,25 @@ def _step(program: Any, *arguments: Any) -> Steps[Any]:
     return jax.block_until_ready(program(*arguments))
 
 
-def _tower(
-    embeddings: Flat, blocks: list[Flat], merger: Flat, pixels: Table, grid: Table, numerics: Numerics
-) -> Features:
-    x, patches = _embed(embeddings, pixels, grid, numerics)
-    for block in blocks:
+def _tower(embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, numerics: Numerics) -> Features:
+    x, patches = _embed(embeddings, pixels, grids, numerics)
+    for block in parts[:-1]:
         x = _run_block(block, x, patches, numerics)
-    return _merge(merger, x, patches, numerics)
+    return _merge(parts[-1], x, patches, numerics)
 
 
 @partial(jax.jit, static_argnames="numerics", compiler_options=COMPILER_OPTIONS)
-def _whole_tower(
-    embeddings: Flat, blocks: list[Flat], merger: Flat, pixels: Table, grid: Table, numerics: Numerics
-) -> Features:
+def _whole_tower(embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, numerics: Numerics) -> Features:
     run = _tower if numerics.mesh else partial(call_traced_once, _tower)
-    return run(embeddings, blocks, merger, pixels, grid, numerics=numerics)
+    return run(embeddings, parts, pixels, grids, numerics=numerics)
 
 
 @_program
 def _embed(
-    embeddings: Flat, pixels: UInt8[Table, " bytes"], grid: Int[Table, " 2"], numerics: Numerics
+    embeddings: Flat, pixels: UInt8[Table, " bytes"], grids: Int[Table, "pictures 2"], numerics: Numerics
 ) -> tuple[Float[Array, "patches width"], Patches]:
     patch_embed, pos_embed = embeddings.modules()
-    embedded = embed_picture(patch_embed, pos_embed, pixels, grid, numerics)
+    embedded = embed_pictures(patch_embed, pos_embed, pixels, grids, numerics)
     return jax.tree.map(partial(kept_whole, mesh=numerics.mesh), embedded)
 
 

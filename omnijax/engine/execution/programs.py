@@ -1,6 +1,6 @@
 """Two jitted programs wrap the forward pass: `continue_` serves, and `prefill` trains and inspects."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,17 +14,15 @@ from omnijax.engine.execution.exporting import call_traced_once
 from omnijax.engine.execution.flat import Flat, Integers
 from omnijax.engine.execution.logits import picked_logits
 from omnijax.engine.execution.memory import Memory, scratch_store, to_devices, to_host
+from omnijax.engine.execution.reads import at_reads
 from omnijax.engine.execution.weights import Weights
 from omnijax.model.config import DecoderConfig
-from omnijax.model.decoder import Decoder, DecoderLayer
+from omnijax.model.decoder import Decoder
 from omnijax.model.forward import embed, feed_forward, run_layers
-from omnijax.model.norms import RMSNorm
-from omnijax.model.numerics import Numerics, tokenwise
+from omnijax.model.numerics import Numerics
 from omnijax.model.pack import Pack, Store, store_shardings
 from omnijax.model.sharding import kept_whole
 from pallas_kernels.tables import Table
-
-READ_TILE = 32
 
 
 class Readout(NamedTuple):
@@ -73,12 +71,12 @@ def run_block(
     """The first block also embeds, and only the last one's numbers count. Any other `Fixed` one returns `integers`."""
     fixed, mesh = isinstance(first_layer, Fixed), numerics.mesh
     run = partial(call_traced_once, _run_block) if fixed and not mesh else _run_block
-    numbers, lines, *store = run(block, ends, memory, integers, first_layer, config=config, numerics=numerics)
-    result = numbers if len(numbers) else integers
+    (lines, *store), numbers = run(block, ends, memory, integers, first_layer, config=config, numerics=numerics)
+    result = integers if numbers is None else numbers
     if mesh:  # They must leave as they came, or the next call would compile again, and copy them.
         result, lines = jax.tree.map(partial(kept_whole, mesh=mesh), (result, lines))
         store = map(lax.with_sharding_constraint, store, store_shardings(mesh, store))
-    elif fixed and len(numbers):
+    elif fixed and numbers is not None:
         # The copy comes last, or it would push what follows it out of the command buffer.
         numbers, lines, store = lax.optimization_barrier((numbers, lines, store))
         result = to_host(numbers)
@@ -94,8 +92,8 @@ def _run_block(
     *,
     config: DecoderConfig,
     numerics: Numerics,
-) -> tuple[Array, ...]:
-    """Give the numbers, the lines and the store's pools. A `Fixed` block that is not the last has no numbers."""
+) -> tuple[tuple[Array, ...], Array | None]:
+    """Give the lines with the store's pools, and the numbers. A `Fixed` block that is not the last has no numbers."""
     (pack, readout), (embedding, norm, output) = integers.tables(), ends.modules()
     layers = [layer.modules() for layer in block.modules()]
     start = first_layer.layer if isinstance(first_layer, Fixed) else first_layer
@@ -106,7 +104,7 @@ def _run_block(
     finite = jnp.all(jnp.isfinite(x) | (pack.ranges.first >= pack.ranges.last)[:, None])
 
     def finish(x: Array) -> tuple[Array, Array]:
-        hidden = _at_reads(layers[-1], norm, x, pack, numerics)
+        hidden = at_reads(layers[-1], norm, x, pack, numerics)
         read_finite = jnp.all(jnp.isfinite(hidden) | (jnp.arange(len(x)) >= pack.read_count)[:, None])
         table = (embedding if output is None else output).weight[...]
         logits = picked_logits(table, hidden[readout.pick_lines], readout.pick_tokens, numerics)
@@ -120,12 +118,12 @@ def _run_block(
 
     last = start + len(layers) == len(config.layer_types)
     if isinstance(first_layer, Fixed):
-        result, x = finish(x) if last else (jnp.zeros(0), feed_forward(layers[-1], x, numerics))
+        result, x = finish(x) if last else (None, feed_forward(layers[-1], x, numerics))
     else:
         result, x = _either(last, finish, go_on, x)
     # A GPU would run a slice's update on a stream of its own, outside the command buffer, but not a scatter.
     lines = memory.lines.at[jnp.arange(len(x))].set(x, unique_indices=True, mode="promise_in_bounds")
-    return result, lines, *store
+    return (lines, *store), result
 
 
 def _either(condition: Any, if_true: Any, if_false: Any, x: Array) -> Any:
@@ -134,25 +132,6 @@ def _either(condition: Any, if_true: Any, if_false: Any, x: Array) -> Any:
         return jax.tree.map(partial(jnp.where, condition), if_true(x), if_false(x))
 
     return lax.platform_dependent(x, cpu=partial(lax.cond, condition, if_true, if_false), default=without_branching)
-
-
-def _at_reads(layer: DecoderLayer, norm: RMSNorm, x: Array, pack: Pack, numerics: Numerics) -> Array:
-    """Run the model's last MLP and its final norm, and give the lines at `Pack.reads`."""
-
-    def where_read(x: Array) -> Array:
-        def tile(index: Array, output: Array) -> Array:
-            lines = x[lax.dynamic_slice_in_dim(pack.reads, index * READ_TILE, READ_TILE)]
-            # The tile's size is fixed, which is all that exact mode needs.
-            hidden = norm(layer.feed_forward(lines, replace(numerics, exact=False)))
-            return lax.dynamic_update_slice_in_dim(output, hidden, index * READ_TILE, 0)
-
-        return lax.fori_loop(0, -(-pack.read_count // READ_TILE), tile, jnp.zeros_like(x))
-
-    def everywhere(x: Array) -> Array:
-        # On a GPU a loop with a run-time bound would make the pass wait for the host.
-        return tokenwise(partial(norm, numerics=numerics), numerics, feed_forward(layer, x, numerics)[pack.reads])
-
-    return everywhere(x) if numerics.ordered else lax.platform_dependent(x, cpu=where_read, default=everywhere)
 
 
 def prefill(decoder: Decoder, pack: Pack, numerics: Numerics, layer: int | None = None) -> Float[Array, "tokens width"]:

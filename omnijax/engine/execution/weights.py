@@ -21,6 +21,7 @@ from omnijax.model.decoder import Decoder
 from omnijax.model.eight_bits import EightBits
 from omnijax.model.layers import Linear, Lora, SharedInput
 from omnijax.settings import Quantize
+from pallas_kernels.matrix_product.eight_bits import Scaled
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Weights:
     def of(cls, decoder: Decoder, starts: tuple[int, ...], *, join_vectors: bool = False) -> "Weights":
         layers = Flat.each(decoder.layers)
         if join_vectors:  # Joined across layers, they would give each layer kernels of its own to compile.
-            layers = [layer.with_vectors_joined() for layer in layers]
+            # Only kernels read the scales, and would need a copy of each from a joined vector.
+            scales = [module.scales.get_value() for module in _eight_bits(decoder)]
+            layers = [layer.with_vectors_joined(but=scales) for layer in layers]
         blocks = tuple(Flat.each(layers[start:end] for start, end in pairwise((*starts, len(layers)))))
         ends = decoder.embed_tokens, decoder.norm, None if decoder.config.tied else decoder.lm_head
         return cls(Flat.of(ends), blocks, decoder.output_table, starts)
@@ -62,7 +65,7 @@ class Decoders(Mapping[str | None, Decoder]):
         self._decoders = dict(decoders)
         first = next(iter(decoders.values()))
         self.config: DecoderConfig = first.config
-        self.quantize: Quantize | None = "int8" if _has_eight_bits(first) else None
+        self.quantize: Quantize | None = "int8" if _eight_bits(first) else None
         self._base = _Base() if beside is None else beside._base
         with self.borrowed():
             self._base.decoders += self._decoders.values()
@@ -116,7 +119,7 @@ class _Base:
     def _arrange(self, *, merge: bool) -> None:
         """This and `restore` go matrix by matrix, so they need little memory, and can go on after an interrupt.
 
-        Matrices in 8 bits stay as they are, since merging would round them a second time.
+        Nothing is merged into a matrix in 8 bits, since that would round it a second time.
         """
         self._weights.clear()
         self._arranged = True
@@ -125,9 +128,9 @@ class _Base:
                 if linear.lora is not None and isinstance(linear.weight, nnx.Param):
                     self._merge(linear, linear.lora)
         for twins in self._twins(SharedInput):
-            if apart := [module for module in twins if module.joined is None and not _has_eight_bits(module)]:
+            if apart := [module for module in twins if module.joined is None]:
                 # Waiting keeps the parts from piling up beside the joined matrices.
-                joined = _join([part.matrix() for part in apart[0].projections()]).block_until_ready()
+                joined = jax.block_until_ready(_join([part.operand() for part in apart[0].alike()]))
                 for module in twins:
                     module.join(joined)
 
@@ -142,9 +145,9 @@ class _Base:
             return
         self._weights.clear()
         for twins in self._twins(SharedInput):
-            if joined := [module.joined for module in twins if module.joined is not None]:
-                widths = tuple(part.outputs for part in twins[0].projections())
-                parts = jax.block_until_ready(_split(joined[0][...], widths))
+            if joined := [module for module in twins if module.joined is not None]:
+                widths = tuple(part.outputs for part in joined[0].alike())
+                parts = jax.block_until_ready(_split(joined[0].operands()[0], widths))
                 for module in twins:
                     module.split(parts)
         while self._merged:
@@ -161,8 +164,8 @@ class _Base:
         return list(zip(*found, strict=True))
 
 
-def _has_eight_bits(module: nnx.Module) -> bool:
-    return any(isinstance(child, EightBits) for _, child in nnx.iter_modules(module))
+def _eight_bits(decoder: Decoder) -> list[EightBits]:
+    return [module for _, module in nnx.iter_modules(decoder) if isinstance(module, EightBits)]
 
 
 @jax.jit
@@ -172,10 +175,19 @@ def _merged(weight: Float[Array, "inputs outputs"], lora: Lora) -> Float[Array, 
 
 
 @jax.jit
-def _join(parts: list[Float[Array, "inputs _"]]) -> Float[Array, "inputs outputs"]:
-    return jnp.concatenate(parts, axis=1)
+def _join(parts: list[Any]) -> Float[Array, "inputs outputs"] | Scaled:
+    axis = _outputs_axis(parts[0])
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis), *parts)
 
 
 @partial(jax.jit, static_argnames="widths")
-def _split(joined: Float[Array, "inputs outputs"], widths: tuple[int, ...]) -> list[Float[Array, "inputs _"]]:
-    return jnp.split(joined, list(accumulate(widths))[:-1], axis=1)
+def _split(joined: Float[Array, "inputs outputs"] | Scaled, widths: tuple[int, ...]) -> list[Any]:
+    cuts = (
+        partial(lax.slice_in_dim, start_index=start, limit_index=end, axis=_outputs_axis(joined))
+        for start, end in pairwise(accumulate(widths, initial=0))
+    )
+    return [jax.tree.map(cut, joined) for cut in cuts]
+
+
+def _outputs_axis(matrix: Array | Scaled) -> int:
+    return 0 if isinstance(matrix, Scaled) else 1
