@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
@@ -84,11 +84,11 @@ def load(ref: Ref, *index: Span | Array | int) -> Array:
     return ref[slices] if mask is None else plt.load(ref.at[slices], mask=mask, other=0)
 
 
-def gather(ref: Ref, rows: Int[Array, " rows"], wanted: Bool[Array, " rows"], columns: Span) -> Array:
-    """Load the same columns of any rows. Rows that are not wanted read as zeros."""
+def gather(ref: Ref, rows: Int[Array, " rows"], wanted: Bool[Array, " rows"] | None, columns: Span) -> Array:
+    """Load the same columns of any rows. Rows that are not wanted read as zeros; None wants all."""
     _, mask = _access([Span(0, len(rows), wanted), columns])
     places = columns.start + lax.iota(jnp.int32, columns.size)
-    return plt.load(ref.at[rows[:, None], places[None, :]], mask=mask, other=0)
+    return plt.load(ref.at[rows[:, None], places[None, :]], mask=mask, other=None if mask is None else 0)
 
 
 def scatter(ref: Ref, rows: Int[Array, " rows"], wanted: Bool[Array, " rows"], columns: Span, value: Array) -> None:
@@ -165,6 +165,31 @@ def product(
 
 def silu(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
     return x / (1 + jnp.exp2(x * -math.log2(math.e)))
+
+
+def quick_silu(x: Float32[Array, "..."], *, interpret: bool) -> Float32[Array, "..."]:
+    """This takes half the instructions, since it spends none on subnormal numbers."""
+    if interpret:
+        return silu(x)
+    return x * _instruction("rcp.approx.ftz.f32", 1 + _instruction("ex2.approx.ftz.f32", x * -math.log2(math.e)))
+
+
+def multiply_add(
+    a: Float32[Array, "*shape"], b: Float32[Array, "*shape"], c: Float32[Array, "*shape"], *, interpret: bool
+) -> Float32[Array, "*shape"]:
+    """XLA does not let Triton join the two steps into one instruction by itself."""
+    return a * b + c if interpret else _instruction("fma.rn.f32", a, b, c)
+
+
+def _instruction(name: str, *operands: Array) -> Array:
+    registers = ", ".join(f"${index}" for index in range(1 + len(operands)))
+    return plt.elementwise_inline_asm(
+        f"{name} {registers};",
+        args=operands,
+        constraints="=f" + ",f" * len(operands),
+        pack=1,
+        result_shape_dtypes=[ShapeDtypeStruct(operands[0].shape, jnp.float32)],
+    )[0]
 
 
 def barrier(*, interpret: bool) -> None:

@@ -1,5 +1,6 @@
 """On a GPU, a program takes one head's block of tokens from their projection to finished operands."""
 
+from collections.abc import Iterable
 from functools import partial, reduce
 
 import jax.numpy as jnp
@@ -9,7 +10,20 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.short_conv.operands import NO_LINE, UNIT_EPS, Heads, Past, Tails
 from pallas_kernels.tiles import CONV_TILES
-from pallas_kernels.triton_ops import Ref, Span, gather, launch, leading, load, part_of, scatter, side_for, silu, store
+from pallas_kernels.triton_ops import (
+    Ref,
+    Span,
+    gather,
+    launch,
+    leading,
+    load,
+    multiply_add,
+    part_of,
+    quick_silu,
+    scatter,
+    side_for,
+    store,
+)
 
 
 def short_conv(
@@ -29,7 +43,7 @@ def short_conv(
     tails = tails if pools and tails and len(tails.sources) else None
     written = [ShapeDtypeStruct(pool.shape, pool.dtype) for pool in pools if tails]
     written, results = launch(
-        partial(_convolve, heads=heads, block=block),
+        partial(_convolve, heads=heads, block=block, interpret=interpret),
         (written, [ShapeDtypeStruct((tokens, count * size), dtype) for count, size in shapes]),
         name="short_conv",
         grid=(
@@ -57,6 +71,7 @@ def _convolve(
     *,
     heads: Heads,
     block: int,
+    interpret: bool,
 ) -> None:
     (tokens, reach), head, (query, key, value) = history.shape, pl.program_id(0), results
     lines, beyond = part_of(tokens, block, pl.program_id(1)), pl.program_id(1) - pl.cdiv(tokens, block)
@@ -73,26 +88,29 @@ def _convolve(
         scatter(stored, load(first_stored, 0) + targets, wanted, columns, kept)
 
     def activated(first: Array, size: int) -> Float[Array, "block size"]:
+        """The kernel's time goes to instructions rather than to memory, so each step here is the cheapest one."""
         columns = leading(first, side_for(size), size)
-        earlier = [load(history, lines, back) for back in range(reach)]
-        weights = [load(taps, back, columns)[None, :] for back in range(reach + 1)]
-        own = [gather(x, place, lines.valid_where(place >= 0), columns) for place in earlier]
+        earlier, own = [load(history, lines, back) for back in range(reach)], load(x, lines, columns)
+        # Loaded as whole tiles, the taps arrive in the threads that use them.
+        weights = [gather(taps, jnp.full(block, back, jnp.int32), None, columns) for back in range(reach + 1)]
 
-        def weigh(past: list[Array]) -> Array:
-            pairs = zip([*past, load(x, lines, columns)], weights, strict=True)
-            terms = (line.astype(jnp.float32) * weight for line, weight in pairs)
-            return sum(terms, start=next(terms))
+        def weigh(past: Iterable[Array]) -> Array:
+            total = own.astype(jnp.float32) * weights[-1]
+            for line, weight in zip(past, weights[:-1], strict=True):
+                total = multiply_add(line.astype(jnp.float32), weight, total, interpret=interpret)
+            return total
 
-        def with_stored() -> Array:
-            kept = (from_store(place, columns) for place in earlier)
-            return weigh([line.astype(jnp.float32) + other for line, other in zip(own, kept, strict=True)])
+        def from_anywhere(place: Array) -> Array:
+            line = gather(x, place, place >= 0, columns).astype(jnp.float32)
+            return line if stored is None else line + from_store(place, columns)
 
-        if stored is None or not reach:
-            total = weigh(own)
-        else:
-            # Only the first few tokens after a stored prefix reach into it.
-            total = lax.cond(reduce(jnp.minimum, earlier).min() < NO_LINE, with_stored, lambda: weigh(own))
-        return silu(total)
+        # Only the first few tokens of a row, or after a stored prefix, reach outside the pack.
+        total = lax.cond(
+            reduce(jnp.minimum, earlier, jnp.zeros(block, jnp.int32)).min() < 0,
+            lambda: weigh(map(from_anywhere, earlier)),
+            lambda: weigh(gather(x, place, None, columns) for place in earlier),
+        )
+        return quick_silu(total, interpret=interpret)
 
     def columns_of(index: Array, size: int) -> Span:
         return leading(index * size, side_for(size), size)
@@ -100,9 +118,10 @@ def _convolve(
     @pl.when((beyond < 0) & (head < 2 * heads.key_heads))
     def _() -> None:
         mixed, size = activated(head * heads.key_size, heads.key_size), heads.key_size
-        unit = mixed * lax.rsqrt((mixed * mixed).sum(1) + UNIT_EPS)[:, None]
         is_query = head < heads.key_heads
-        pl.when(is_query)(lambda: store(query, lines, columns_of(head, size), value=unit * size**-0.5))
+        length = lax.select(is_query, jnp.float32(size**-0.5), jnp.float32(1))
+        unit = mixed * (lax.rsqrt((mixed * mixed).sum(1) + UNIT_EPS) * length)[:, None]
+        pl.when(is_query)(lambda: store(query, lines, columns_of(head, size), value=unit))
         pl.when(~is_query)(lambda: store(key, lines, columns_of(head - heads.key_heads, size), value=unit))
 
     @pl.when((beyond < 0) & (head >= 2 * heads.key_heads))
