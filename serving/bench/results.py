@@ -1,6 +1,7 @@
 """Store a benchmark's result, print it as a table, and compare it with an earlier one."""
 
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 from msgspec import Struct
@@ -13,7 +14,10 @@ VERSION = 2
 """Version 1 had no file of lengths and no throughput, which the defaults below stand for."""
 SHARING, PACKING, ROW_BY_ROW = "sharing", "packing alone", "row by row"
 IN_PROCESS, OVER_HTTP = "in process", "HTTP"
-HEADING = f"{'':<11}{'state':>6}  {'questions':<10}{'':<14}{'p50 ms':>10}{'p95 ms':>10}{'tokens':>8}{'× sharing':>11}"
+HEADING = (
+    f"{'':<11}{'state':>6}  {'questions':<10}{'':<14}"
+    f"{'p50 ms':>10}{'p95 ms':>10}{'tokens':>8}{'× sharing':>11}{'mean ms':>10}"
+)
 
 
 class Workload(Struct, frozen=True):
@@ -60,7 +64,7 @@ class Timing(Struct, frozen=True):
         if rate := self.requests_per_second:
             note = f"  {rate:,.1f} requests/s, {rate * self.computed_tokens:,.0f} tokens/s{note}"
         start = f"{self.via:<11}{self.state_tokens:>6}  {kind:<10}{self.contender:<14}"
-        return f"{start}{figures}{self.p50_ms / sharing.p50_ms:>11.2f}{note}"
+        return f"{start}{figures}{self.p50_ms / sharing.p50_ms:>11.2f}{fmean(self.pooled_ms):>10.1f}{note}"
 
 
 class BenchResult(Struct, frozen=True):

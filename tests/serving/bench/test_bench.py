@@ -61,6 +61,7 @@ def test_contenders_take_turns_on_the_same_new_requests_and_rounds_are_pooled():
     assert [bodies for _, bodies in calls[::2]] == [bodies for _, bodies in calls[1::2]]
     assert len({bodies[0]["state"] for _, bodies in calls}) == 3
     assert (sharing.p50_ms, sharing.p95_ms, packing.p50_ms) == pytest.approx((200, 290, 1000))
+    assert sharing.line(sharing).endswith(" 200.0")
 
 
 def test_a_sampled_baseline_is_scaled_and_says_so():
