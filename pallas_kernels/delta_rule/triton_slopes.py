@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.delta_rule.triton_solve import Chunk, each_chunk, key_columns, lanes_for, places
 from pallas_kernels.tables import ChunkTable
+from pallas_kernels.tiles import target_generation
 from pallas_kernels.triton_ops import (
     Ref,
     Span,
@@ -33,7 +34,6 @@ from pallas_kernels.triton_ops import (
 
 COLUMNS = {2: 32, 4: 16}
 """A step takes so many columns of the values, by bytes an element."""
-WARPS = 8
 LARGEST_KEY_OF_THREE_TERMS = 64
 """Larger float32 keys are split in two terms, since a third would not fit Ada's shared memory."""
 
@@ -77,7 +77,7 @@ def token_slopes(
         [slopes, slopes.value],
         name="delta_slopes",
         grid=(heads, lanes),
-        warps=WARPS,
+        warps=4 if target_generation() == "hopper" and before.dtype.itemsize == 2 else 8,
         stages=1,
         interpret=interpret,
     )(Tokens(*map(as_matrix, tokens)), table, as_matrix(of_output), before, of_after)[0]

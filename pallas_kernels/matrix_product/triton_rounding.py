@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.matrix_product.eight_bits import GROUP, LARGEST, Scaled, hadamard, magnitudes, rounded, turned
 from pallas_kernels.triton_ops import Ref, Span, launch, leading, load, product, split, store
 
-GROUPS_AT_ONCE, WARPS = 32, 4
+GROUPS_AT_ONCE, WARPS = 16, 4
 WHOLE = 1.5 * 2**23
 """Adding this leaves the nearest whole number in a float32's lowest bits."""
 

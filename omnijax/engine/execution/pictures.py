@@ -99,11 +99,10 @@ class PictureEncoder:
         operands = self._operands([np.zeros((cell, cell, 3), np.uint8)], bucket, parts)
         if program is _whole_tower:
             compile_ahead(program, *operands)
-            # A GPU records a program's command buffer in its second run.
-            features = program(*operands)
-            if self._most_pictures > 1:
-                _cut(_widened(features, self._lines(self._budget)), np.int32(0), len(features))
-        return program(*operands).block_until_ready()
+        features = program(*operands)
+        if program is _whole_tower and self._most_pictures > 1:
+            _cut(_widened(features, self._lines(self._budget)), np.int32(0), len(features))
+        return features.block_until_ready()
 
     def _lines(self, tokens: int) -> int:
         return self.bucket(tokens) // self.config.merge_size**2
@@ -166,7 +165,8 @@ def _tower(embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, num
     return _merge(parts[-1], x, patches, numerics)
 
 
-@partial(jax.jit, static_argnames="numerics", compiler_options=COMPILER_OPTIONS)
+# A CUDA graph of the tower takes the host about as long as its launches do, and the GPU would wait for all of that.
+@partial(jax.jit, static_argnames="numerics", compiler_options=COMPILER_OPTIONS | {"xla_gpu_enable_command_buffer": ""})
 def _whole_tower(embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, numerics: Numerics) -> Features:
     run = _tower if numerics.mesh else partial(call_traced_once, _tower)
     return run(embeddings, parts, pixels, grids, numerics=numerics)
