@@ -1,12 +1,14 @@
 """A GPU passes 16-bit values between products. A CPU's engine never does, so the modules are called here directly."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
-from omnijax.engine.execution.half_copies import HalfCopies
+from omnijax.engine.execution.half_copies import LEAST_FREE_BYTES, HalfCopies
 from omnijax.engine.execution.pictures import PictureEncoder
 from omnijax.model.layers import GatedMLP
 from omnijax.model.numerics import Numerics
@@ -58,3 +60,14 @@ def test_towers_on_one_base_share_their_float16_copies_until_the_last_is_gone():
     assert (copy.dtype, copy[0, 0]) == (np.float16, 1.5)
     del first, second
     assert HalfCopies().of(matrix) is not copy
+
+
+@pytest.mark.parametrize(("free", "dtype"), [(LEAST_FREE_BYTES, "float16"), (LEAST_FREE_BYTES - 1, "bfloat16")])
+def test_a_gpu_that_is_nearly_full_keeps_no_copy_of_the_tower(monkeypatch, free, dtype):
+    tower = randomised(lambda: VisionTower(VISION, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), 0)
+    device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": free + 5, "bytes_in_use": 5})
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+
+    encoder = PictureEncoder(tower, Numerics("bfloat16"), one_program=True, budget=64)
+
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(encoder._parts) if leaf.ndim == 2} == {dtype}

@@ -4,8 +4,17 @@ from dataclasses import dataclass
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+
+LEAST_FREE_BYTES = 8 * 2**30
+
+
+def has_room_for_copies() -> bool:
+    """They save a millisecond a picture, which is not worth any of a small GPU's memory."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return "bytes_limit" not in memory or memory["bytes_limit"] - memory["bytes_in_use"] >= LEAST_FREE_BYTES
 
 
 @dataclass

@@ -14,7 +14,7 @@ from omnijax.engine.cache.results import Features
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS, Steps, awaited, compile_ahead, in_background
 from omnijax.engine.execution.exporting import call_traced_once
 from omnijax.engine.execution.flat import Flat
-from omnijax.engine.execution.half_copies import HalfCopies
+from omnijax.engine.execution.half_copies import HalfCopies, has_room_for_copies
 from omnijax.engine.planning.buckets import ladder
 from omnijax.engine.planning.layout import PictureCells
 from omnijax.engine.rows import Picture
@@ -44,7 +44,7 @@ class PictureEncoder:
         self._embeddings = Flat.of((tower.patch_embed, tower.pos_embed))
         self._parts = [*Flat.each(tower.blocks), Flat.of(tower.merger)]
         """These are the blocks, and then the merger."""
-        if on_one_gpu and numerics.fine_dtype == "float16":
+        if on_one_gpu and numerics.fine_dtype == "float16" and has_room_for_copies():
             self._copies = HalfCopies()
             self._parts = jax.tree.map(self._copies.of, self._parts)
         if on_one_gpu:
