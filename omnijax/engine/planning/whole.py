@@ -53,8 +53,8 @@ def pack_whole(
 ) -> WholePack | None:
     """The result is None if the tree breaks a pack's caps: too deep, or too many forks.
 
-    A backward pass takes as long as the chunk table has room, so that has only a little more than one row of
-    the bucket's length needs, unless the tree needs more.
+    A backward pass takes time or memory for all the room in the chunk table, so that has only a little more than one
+    row of the bucket's length needs, unless the tree needs more.
     """
     forest = Forest()
     job = Job(rows, tenant="", width=config.width, cut_step=buckets.cut_step)
