@@ -86,7 +86,7 @@ def _solve(query: Ref, key: Ref, gates: Ref, ends: Ref, table: Ref, solved: Ref,
                 square.fetch(source, start, key_head * len(keys) + part, shared.arrived)
 
         row, column, lines = places((SIDE, SIDE), 0), places((SIDE, SIDE), 1), pl.ds(start, SIDE)
-        # These come first and together, since no load can start before an earlier step through shared memory has ended.
+        # These loads come first, since one that is written after a step through shared memory would wait for it.
         end, log_decay, beta = (
             load_along(ref, 0) for ref in (ends.at[lines], *(gates.at[i, head, lines] for i in (0, 1)))
         )

@@ -50,7 +50,7 @@ def _launch(x: Array, gain: Array | None, normed: Any, eps: float, interpret: bo
 def _round(groups: Ref, gain: Ref, signs: Ref, normed: Ref, values: Ref, scales: Ref, *, eps: float) -> None:
     line, count, columns = pl.program_id(0), groups.shape[0] // scales.shape[0], Span(0, GROUP)
     spans = [leading(line * count + done, GROUPS_AT_ONCE, count - done) for done in range(0, count, GROUPS_AT_ONCE)]
-    # All loads come first, since none can start before an earlier product has ended.
+    # All loads come first, since one that is written after a product would wait for it.
     parts, turn = [load(groups, span, columns) for span in spans], [load(signs, columns, columns)]
     if gain is not None:
         gains = [load(gain, span._replace(start=span.start - line * count), columns) for span in spans]

@@ -13,7 +13,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS
 from pallas_kernels import KeyRanges, Pages, PageTable, chunk_table, gated_delta_rule, masked_attention
-from pallas_kernels.check.cases import SUPPORTED_MODELS
+from pallas_kernels.check.cases import SUPPORTED_MODELS, Case
 from pallas_kernels.check.trial import trial_of
 from pallas_kernels.experts.api import routed_mlp
 from pallas_kernels.short_conv.api import short_conv
@@ -177,6 +177,18 @@ def test_the_derivative_of_the_delta_rule_compiles_without_a_loop(target, dtype)
         assert program.launches(kernel) == 1
         assert program.usage(kernel).shared_bytes <= TARGETS[target].shared_memory
     assert " while(" not in program.text
+
+
+@pytest.mark.parametrize(
+    ("target", "sizes", "dtype"),
+    [("sm_90", (16, 16), "bfloat16"), ("sm_90", (24, 40), "bfloat16"), ("sm_89", (64, 64), "float32")],
+)
+def test_the_derivative_of_the_delta_rule_compiles_for_small_heads(target, sizes, dtype):
+    trial = trial_of(Case("delta slopes", sizes, dtype))
+
+    program = compile_for(mesh_of(target), jit(partial(trial.operation, kernels="triton")), *trial.operands)
+
+    assert program.launches("delta_slopes") == 1
 
 
 @pytest.mark.parametrize(
