@@ -81,13 +81,10 @@ class SlowWork:
         """Give the tokens of a pack's pictures. A job keeps its own until it ends, however small the cache is."""
         parts = flight.plan.layout.pictures
         keys = [part.task.job.picture_key(flight.plan.adapter, part.picture) for part in parts]
-        new = {}
         for part, key in zip(parts, keys, strict=True):
-            if self._find_features(part.task.job, key, flight.pictures):
+            if self._find_features(part.task.job, key):
                 flight.pictures[key] = part.task.job.features[key]
-            else:
-                new[key] = part.picture
-        new = {key: picture for key, picture in new.items() if key not in flight.pictures}
+        new = {key: part.picture for part, key in zip(parts, keys, strict=True) if key not in flight.pictures}
         encoded = self._executor.encoders[flight.plan.adapter].each([*new.values()]) if new else ()
         for key, features in zip(new, encoded, strict=True):
             self._counts.update(pictures=1)
@@ -97,8 +94,8 @@ class SlowWork:
             part.task.job.features.setdefault(key, flight.pictures[key]) for part, key in zip(parts, keys, strict=True)
         ]
 
-    def _find_features(self, job: Job, key: Hashable, known: dict[Hashable, Features]) -> bool:
-        if key not in job.features and (features := known.get(key, self._results.features(key))) is not None:
+    def _find_features(self, job: Job, key: Hashable) -> bool:
+        if key not in job.features and (features := self._results.features(key)) is not None:
             job.features[key] = features
         return key in job.features
 
@@ -113,7 +110,7 @@ class SlowWork:
         for key, (task, end, picture) in job.pictures.items():
             encoder = self._executor.encoders[task.row.adapter]
             wanted = encoder.is_slow(picture) and task in job.waiting and forest.path(task)[0].start < end
-            if wanted and not self._find_features(job, key, {}):
+            if wanted and not self._find_features(job, key):
                 return Need(key, partial(encoder.in_steps, picture))
         return self._span_need(job, forest.path(next(iter(job.waiting)))[0]) if job.has_spans else None
 
