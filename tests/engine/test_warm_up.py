@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import pytest
 
+from omnijax.engine.execution.compiling import in_background
 from omnijax.engine.warm_up import WarmUp
 from omnijax.runtime.compilation import compilations
 from tests.engine.models import LLAMA, assert_right, decoder, gpu_engine, picture, row, run, text
@@ -36,7 +37,9 @@ def complete(warming):
 
 @pytest.mark.costly
 def test_no_request_waits_for_the_compiler_while_finer_buckets_come_into_use():
-    jax.clear_caches()  # What other tests have compiled must not count.
+    # What other tests have compiled, or have left compiling, must not count.
+    in_background(int).result()
+    jax.clear_caches()
     running, warming = ready_engine()
     tower = running.executor.encoders[None]
     picks = tuple((29, token) for token in range(300))

@@ -17,6 +17,7 @@ from omnijax.engine.execution.flat import Integers
 from omnijax.engine.execution.memory import memory_shapes
 from omnijax.engine.execution.programs import Fixed, prefill, run_block
 from omnijax.engine.execution.readout import first_readout
+from omnijax.engine.execution.reads import SMALLEST_BRANCHING_PACK
 from omnijax.engine.execution.weights import Weights, _join
 from omnijax.engine.planning.arrangement import Arrangement
 from omnijax.engine.planning.buckets import Buckets
@@ -84,7 +85,13 @@ def assert_hold_the_kernels(programs, config):
         assert sum(program.launches(kernel) for program in programs) == len(config.layer_types) * bool(config.experts)
 
 
-def assert_never_waits_for_the_host(program):
+def branches_of(programs, tokens):
+    """Only the last call of a large pack has a branch, which chooses the lines of the last MLP."""
+    return zip(programs, [*[0] * (len(programs) - 1), int(tokens >= SMALLEST_BRANCHING_PACK)], strict=True)
+
+
+def assert_never_waits_for_the_host(program, branches=0):
+    assert program.text.count(" conditional(") == branches
     assert not re.search(r" (while|infeed|outfeed|send|recv)\(|callback", program.text)
     # Only the copy of the last call's numbers to the host follows the command buffer.
     assert [step for step in program.outside_command_buffers() if not re.match("k(Async|Copy)", step)] == []
@@ -118,8 +125,8 @@ def test_each_call_of_the_pass_that_a_server_runs_is_one_cuda_graph(target, shap
     }
     print(f"\n{target} {shape} {tokens=}", {name: f"{part / 2**30:.2f} GiB" for name, part in parts.items()})
     assert_hold_the_kernels(programs, SHAPES[shape][0])
-    for program in programs:
-        assert_never_waits_for_the_host(program)
+    for program, branches in branches_of(programs, tokens):
+        assert_never_waits_for_the_host(program, branches)
         assert_keeps_the_store_in_place(program, store)
         assert len(re.findall("kCommandBuffer", program.thunks)) == 1
 
@@ -137,8 +144,8 @@ def test_a_pass_in_8_bits_multiplies_integers_and_copies_no_matrix(target, token
     assert not re.search(r"= \(s32\[\S* \S* custom-call\(.*__cublas", text)
     made = re.findall(r"= \w+\[(\d+),(\d+)\]\S* (?:copy|transpose|convert|concatenate|pad)\(", text)
     assert not {tuple(sorted(map(int, shape))) for shape in made} & {tuple(sorted(shape)) for shape in matrices}
-    for program in programs:
-        assert_never_waits_for_the_host(program)
+    for program, branches in branches_of(programs, tokens):
+        assert_never_waits_for_the_host(program, branches)
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_90"])
