@@ -71,7 +71,7 @@ class Linear(nnx.Module):
         return self.finish(stream + product(x, self.matrix(), numerics), x, numerics)
 
     def lora_dtype(self, numerics: Numerics) -> DTypeLike:
-        """A GPU would take longer over a float32 LoRA than over the whole base."""
+        """A GPU would take about as long over a float32 LoRA as over the whole base."""
         return numerics.activation_dtype
 
     def finish(self, y: Array, x: Array, numerics: Numerics) -> Float[Array, "lines outputs"]:

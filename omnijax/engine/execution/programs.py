@@ -128,7 +128,7 @@ def _run_block(
 
 def _either(condition: Any, if_true: Any, if_false: Any, x: Array) -> Any:
     def without_branching(x: Array) -> Any:
-        # On a GPU a branch would make the pass wait for the host.
+        # Outside a CUDA graph, a branch would make a GPU's pass wait for the host.
         return jax.tree.map(partial(jnp.where, condition), if_true(x), if_false(x))
 
     return lax.platform_dependent(x, cpu=partial(lax.cond, condition, if_true, if_false), default=without_branching)
