@@ -4,7 +4,7 @@ A thread is a warpgroup of 128 here, which shares each array among its registers
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -53,13 +53,25 @@ def launch(
 
 def tiles_of(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Ask for shared memory that the tensor cores can read. It is copied from and to multiples of `PATTERN` lines."""
-    blocks = plgpu.TilingTransform((PATTERN, 2 * SIDE // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(blocks, _BANKS))
+    size = jnp.dtype(dtype).itemsize
+    line_bytes = min(shape[-1] * size, 2 * SIDE)
+    blocks = plgpu.TilingTransform((PATTERN, line_bytes // size))
+    return plgpu.SMEM(shape, dtype, transforms=(blocks, plgpu.SwizzleTransform(line_bytes)))
 
 
-def divide_registers(*, fetching: bool) -> None:
-    """Two threads that multiply need more than an even share of a core's registers, and the one that fetches less."""
-    plgpu.set_max_registers(40 if fetching else 232, action="decrease" if fetching else "increase")
+def touch(*tables: Ref) -> Array:
+    """Load the start of each table at once, and give a zero that waits for them all. No entry may be negative.
+
+    Each load that depends on the one before would otherwise wait for memory in its turn.
+    """
+    return reduce(jnp.bitwise_or, (table[0] for table in tables)) >> 31
+
+
+def divide_registers(*, fetching: bool, multiplying: int = 2) -> None:
+    """Threads that multiply need more than an even share of a core's registers, and the one that fetches less."""
+    if multiplying > 1:
+        least, most = (40, 232) if multiplying == 2 else (32, 160)
+        plgpu.set_max_registers(least if fetching else most, action="decrease" if fetching else "increase")
 
 
 class Square(NamedTuple):

@@ -84,7 +84,7 @@ class ExpertTiles(NamedTuple):
 
 ROTARY_TILES = ConvTiles(8, 2)
 CONV_TILES = ConvTiles(16, 4)
-MOSAIC_DELTA_TILES = DeltaTiles(MosaicSolveTiles(256), MosaicScanTiles(128, 2))
+MOSAIC_DELTA_TILES = DeltaTiles(MosaicSolveTiles(384), MosaicScanTiles(128, 2))
 
 # (bytes an element, largest head size) -> tiles for Ada, Ampere, Hopper. Exact mode needs sides that divide 64.
 _ATTENTION = {

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
 
-from pallas_kernels.matrix_product.eight_bits import Scaled, scaled_weight
+from pallas_kernels.matrix_product.eight_bits import scaled_weight
+from pallas_kernels.matrix_product.operands import Scaled
 
 quantized = jax.jit(scaled_weight, compiler_options={"xla_gpu_autotune_level": 0})
 
@@ -33,12 +33,3 @@ class EightBits(nnx.Module):
 
     def operand(self) -> Scaled:
         return Scaled(self.values[...], self.scales[...])
-
-
-def held(operand: Array | Scaled) -> Any:
-    """Make the attribute by which a module holds a matrix of either kind."""
-    return EightBits.of(operand) if isinstance(operand, Scaled) else nnx.Param(operand)
-
-
-def operand_of(weight: Any) -> Array | Scaled:
-    return weight.operand() if isinstance(weight, EightBits) else weight[...]

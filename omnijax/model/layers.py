@@ -10,11 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from omnijax.model.eight_bits import EightBits, held, operand_of
+from omnijax.model.matrices import held, operand_of
 from omnijax.model.norms import Normed
 from omnijax.model.numerics import FLOAT32, Numerics, kernel_products, product
-from pallas_kernels.matrix_product.api import gates_faster
-from pallas_kernels.matrix_product.eight_bits import Scaled
+from pallas_kernels.matrix_product.api import beats_the_library
+from pallas_kernels.matrix_product.operands import Scaled, Weight, plain
 
 INITIAL_SCALE = 0.02
 
@@ -48,14 +48,14 @@ class Linear(nnx.Module):
     ) -> None:
         self.outputs = outputs
         self.weight: Any = random_weight((inputs, outputs), dtype, rngs)
-        """This is a parameter or an `EightBits`, and None while a `SharedInput` has joined it with others."""
+        """This is a matrix of any kind, and None while a `SharedInput` has joined it with others."""
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
         self.lora: Lora | None = nnx.data(None)
 
     def matrix(self) -> Float[Array, "inputs outputs"]:
-        return self.weight[...]
+        return plain(self.operand())
 
-    def operand(self) -> Float[Array, "inputs outputs"] | Scaled:
+    def operand(self) -> Weight:
         return operand_of(self.weight)
 
     def __call__(self, x: Float[Array, "lines inputs"], numerics: Numerics = FLOAT32) -> Float[Array, "lines outputs"]:
@@ -66,7 +66,7 @@ class Linear(nnx.Module):
         self, stream: Float[Array, "lines outputs"], x: Float[Array, "lines inputs"], numerics: Numerics
     ) -> Float[Array, "lines outputs"]:
         """XLA fuses this sum into its own products, and a kernel has to be given it."""
-        if isinstance(self.weight, EightBits) or numerics.ordered:
+        if _needs_the_kernel(len(x), self.operand(), numerics, gated=False):
             return self.finish(kernel_products(x, [self.operand()], numerics, jnp.float32, onto=stream)[0], x, numerics)
         return self.finish(stream + product(x, self.matrix(), numerics), x, numerics)
 
@@ -81,7 +81,13 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def _products(x: Normed, weights: Sequence[Array | Scaled], numerics: Numerics, dtype: DTypeLike) -> list[Array]:
+def _needs_the_kernel(lines: int, weight: Weight, numerics: Numerics, *, gated: bool) -> bool:
+    if isinstance(weight, Scaled) or numerics.ordered:
+        return True
+    return numerics.dtype == "bfloat16" and beats_the_library(lines, weight, numerics.unsplit_kernels, gated=gated)
+
+
+def _products(x: Normed, weights: Sequence[Weight], numerics: Numerics, dtype: DTypeLike) -> list[Array]:
     """`x` is rounded once for all the weights in 8 bits."""
     narrow = [weight for weight in weights if isinstance(weight, Scaled)]
     results = iter(kernel_products(x.wide, narrow, numerics, dtype, narrow=x.narrow) if narrow else [])
@@ -113,7 +119,7 @@ class SharedInput(nnx.Module):
         parts = self.projections()
         return [*takewhile(lambda part: type(part.weight) is type(parts[0].weight), parts)]
 
-    def join(self, matrix: Float[Array, "inputs outputs"] | Scaled) -> None:
+    def join(self, matrix: Weight) -> None:
         """Take `matrix`, the weights of those that are `alike` side by side, in their place."""
         self.joined = held(matrix)
         for part in self.alike():
@@ -125,7 +131,7 @@ class SharedInput(nnx.Module):
             part.weight = held(matrix)
         self.joined = None
 
-    def operands(self) -> list[Float[Array, "inputs _"] | Scaled]:
+    def operands(self) -> list[Weight]:
         weights = self.joined, *(part.weight for part in self.projections())
         return [operand_of(weight) for weight in weights if weight is not None]
 
@@ -170,12 +176,8 @@ class GatedMLP(SharedInput):
         return self.down_proj(self.inner(Normed(x), numerics), numerics)
 
     def inner(self, x: Normed, numerics: Numerics) -> Float[Array, "lines inner"]:
-        weights, kernels = self.operands(), numerics.unsplit_kernels
-        if isinstance(first := weights[0], Scaled) or numerics.ordered:
-            fused = True
-        else:
-            fused = len(weights) == 1 and numerics.dtype == "bfloat16" and gates_faster(len(x.wide), first, kernels)
-        if fused and not self.adapted:
+        weights = self.operands()
+        if _needs_the_kernel(len(x.wide), weights[0], numerics, gated=True) and not self.adapted:
             return kernel_products(x.wide, weights, numerics, numerics.dtype, gated=True, narrow=x.narrow)[0]
         gate, up = (part.astype(jnp.float32) for part in self.project(x, numerics, numerics.activation_dtype).parts)
         return jax.nn.silu(gate) * up

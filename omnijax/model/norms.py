@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from omnijax.model.numerics import FLOAT32, Numerics
-from pallas_kernels.matrix_product.eight_bits import GROUP, Scaled
+from pallas_kernels.matrix_product.eight_bits import GROUP
+from pallas_kernels.matrix_product.operands import Scaled
 from pallas_kernels.rms_norm import xla
 from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
 

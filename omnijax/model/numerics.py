@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import Kernels
 from pallas_kernels.loops import map_tokens
 from pallas_kernels.matrix_product.api import matrix_products
-from pallas_kernels.matrix_product.eight_bits import Scaled
+from pallas_kernels.matrix_product.operands import Scaled, Transposed, dtype_of, plain
 from pallas_kernels.rounding import unfused
 from pallas_kernels.tiles import target_device
 
@@ -76,7 +76,7 @@ FLOAT32 = Numerics()
 
 def product(
     x: Float[Array, "lines inputs"],
-    weight: Float[Array, "inputs outputs"],
+    weight: Float[Array, "inputs outputs"] | Transposed,
     numerics: Numerics,
     result_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "lines outputs"]:
@@ -86,8 +86,8 @@ def product(
     """
     if numerics.ordered:
         return kernel_products(x, [weight], numerics, result_dtype)[0]
-    dtype = jnp.promote_types(weight.dtype, numerics.dtype)
-    x, weight = x.astype(dtype), weight.astype(dtype)
+    dtype = jnp.promote_types(dtype_of(weight), numerics.dtype)
+    x, weight = x.astype(dtype), plain(weight).astype(dtype)
     precision = numerics.precision if dtype == jnp.float32 else None
     written = jnp.promote_types(dtype, result_dtype)
     if numerics.for_gradients and written != dtype:
@@ -118,7 +118,7 @@ def kernel_products(
     narrow: Scaled | None = None,
 ) -> list[Float[Array, "lines _"]]:
     x, kernels = x.astype(numerics.dtype), numerics.unsplit_kernels
-    return matrix_products(x, weights, onto, narrow, dtype=dtype, gated=gated, exact=numerics.exact, kernels=kernels)
+    return matrix_products(x, weights, onto, narrow, dtype=dtype, gated=gated, kernels=kernels)
 
 
 def addend(value: Float[Array, "*shape"], numerics: Numerics) -> Float[Array, "*shape"]:

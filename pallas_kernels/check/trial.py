@@ -34,14 +34,15 @@ from pallas_kernels.delta_rule.gpu import delta_rule
 from pallas_kernels.experts.api import routed_mlp
 from pallas_kernels.matrix_product import gpu as product
 from pallas_kernels.matrix_product.api import matrix_products
-from pallas_kernels.matrix_product.eight_bits import Scaled, outputs_of, scaled_weight
-from pallas_kernels.matrix_product.tiles import FEWEST_MOSAIC_LINES, all_triton_tiles
+from pallas_kernels.matrix_product.eight_bits import scaled_weight
+from pallas_kernels.matrix_product.operands import Scaled, Transposed, outputs_of, plain
+from pallas_kernels.matrix_product.tiles import MosaicProductTiles, all_triton_tiles
 from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
 from pallas_kernels.rotary_heads import operands as rotary
 from pallas_kernels.rotary_heads.api import rotary_heads
 from pallas_kernels.short_conv.api import short_conv
 from pallas_kernels.short_conv.operands import Heads
-from pallas_kernels.tiles import on_mosaic, target_generation
+from pallas_kernels.tiles import has_mosaic, on_mosaic, target_generation
 from pallas_kernels.tuned import choices_for
 
 # This tree has whole and ragged tiles of both origins, a bidirectional span, branches, and NaN padding.
@@ -49,6 +50,8 @@ TREE = Tree(state=150, branches=(1, 3, 65, 17), stored=130, padding=20, bidirect
 FLOAT32_TOLERANCE = 1e-4
 NARROW_TOLERANCE = 0.016
 COARSER_TOLERANCES = {"delta rule": 0.03, "8-bit product": 0.03}
+MOSAIC_PRODUCT_TILES = MosaicProductTiles(3, 144), MosaicProductTiles(2, 256)
+"""These differ from each other and from those of a small product in every way."""
 EXPERT_TOKENS = (20, 40, 150)
 """Each of these counts gives the experts' tiles another size."""
 # Timing the XLA version's products would take far longer than the rest of the check.
@@ -82,10 +85,10 @@ def trial_of(case: Case) -> Trial:
         x, gain = product_operands(TREE.real, case.sizes[0], 1, "float32")
         return Trial(partial(rms_norm, eps=1e-6, dtype=case.dtype), (x, gain[:, 0] + 0.3), tolerance)
     if case.operation in ("product", "8-bit product"):
-        x, weight = product_operands(max(FEWEST_MOSAIC_LINES.values()) + 64, 640, 768, case.dtype)
+        x, weight = product_operands(320, 640, 1168, case.dtype)
         if case.operation == "8-bit product":
             return Trial(_with_every_tile, (x, scaled_weight(jnp.asarray(weight))), tolerance)
-        return Trial(_with_every_tile if case.exact else _gated, (x, weight), tolerance)
+        return Trial(_with_every_tile if case.exact else _added_and_gated, (x, Transposed(weight.T)), tolerance)
     if case.operation == "experts":
         return Trial(
             _experts_at_each_size,
@@ -138,26 +141,38 @@ def _rotary(projected: list[Any], *operands: Any, heads: rotary.Heads, kernels: 
     return rotary_heads(projected, *operands, heads=heads, dtype=projected[0].dtype.name, eps=1e-6, kernels=kernels)
 
 
-def _gated(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
-    return matrix_products(x, [weight], dtype=x.dtype, gated=True, kernels=kernels)
+def _added_and_gated(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
+    onto = jnp.ones((len(x), outputs_of(weight)), jnp.float32)
+    added = matrix_products(x, [weight], onto, kernels=kernels)
+    return added + matrix_products(x, [weight], dtype=x.dtype, gated=True, kernels=kernels)
 
 
 def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
-    """The last result counts the values in which two tiles differ, since exact mode needs them to agree bit for bit."""
-    onto = jnp.ones((len(x), outputs_of(weight)), jnp.float32)
-    chosen = [matrix_products(x, [weight], onto, kernels=kernels), _gated(x, weight, kernels=kernels)]
+    """The last result counts the values in which two tiles differ, since exact mode needs them to agree bit for bit.
+
+    The back ends must agree too, but for the gate, which always runs on the same one.
+    """
+    chosen = _added_and_gated(x, weight, kernels=kernels)
     if isinstance(weight, Scaled):
-        wide, narrow = rms_norm_and_round(
-            x.astype(jnp.float32), onto[0, : x.shape[1]], eps=1e-6, dtype=x.dtype, kernels=kernels
-        )
-        chosen += [[wide], matrix_products(wide, [weight], None, narrow, kernels=kernels)]
+        gain = jnp.ones(x.shape[1], jnp.float32)
+        wide, narrow = rms_norm_and_round(x.astype(jnp.float32), gain, eps=1e-6, dtype=x.dtype, kernels=kernels)
+        chosen += [wide, *matrix_products(wide, [weight], None, narrow, kernels=kernels)]
     if kernels == "xla":
         return [*chosen, *(matrix_products(x, [weight], gated=gated, kernels=kernels) for gated in (False, True)), 0]
-    multiply = partial(product.matrix_products, x, [weight], None, dtype=jnp.float32, interpret=kernels == "interpret")
-    every = all_triton_tiles(target_generation(), 1 if isinstance(weight, Scaled) else x.dtype.itemsize)
-    first, *others = ([multiply(gated=gated, tiles=tiles)[0] for gated in (False, True)] for tiles in every)
-    differing = sum(jnp.sum(one != other) for own in others for one, other in zip(own, first, strict=True))
-    return [*chosen, *first, differing]
+
+    def multiply(tiles: Any, weight: Any = weight) -> list[Any]:
+        run = partial(product.matrix_products, dtype=jnp.float32, interpret=kernels == "interpret", tiles=tiles)
+        return [run(x, [weight], None, gated=gated)[0] for gated in (False, True)]
+
+    generation, element_bytes = target_generation(), 1 if isinstance(weight, Scaled) else x.dtype.itemsize
+    every = all_triton_tiles(generation, element_bytes)
+    first, *others = map(multiply, every)
+    others += [multiply(every[0], plain(weight))] if isinstance(weight, Transposed) else []
+    pairs = [pair for own in others for pair in zip(own, first, strict=True)]
+    if kernels in ("auto", "pallas") and element_bytes <= 2 and has_mosaic(generation):
+        one, other = map(multiply, MOSAIC_PRODUCT_TILES)
+        pairs += [(one[0], first[0]), *zip(one, other, strict=True)]
+    return [*chosen, *first, sum(jnp.sum(one != other) for one, other in pairs)]
 
 
 def _experts_at_each_size(x: Any, chosen: Any, shares: Any, *matrices: Any, kernels: Kernels) -> list[Any]:

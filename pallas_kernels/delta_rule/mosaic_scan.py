@@ -32,6 +32,7 @@ from pallas_kernels.mosaic_ops import (
     spread,
     store_transposed,
     tiles_of,
+    touch,
 )
 from pallas_kernels.tables import NO_SLOT, ChunkTable
 from pallas_kernels.tiles import MosaicScanTiles
@@ -162,17 +163,18 @@ def _program(
 
     @pl.when(lax.axis_index("thread") == 0)
     def _() -> None:
-        _walk(table.trees, lanes, advance_segment, (jnp.int32(0), jnp.int32(NO_SLOT)))
-        plgpu.wait_smem_to_gmem(0)
+        _walk(table, lanes, advance_segment, (jnp.int32(0), jnp.int32(NO_SLOT)))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     @pl.when(lax.axis_index("thread") == 1)
     def _() -> None:
-        queue.close(_walk(table.trees, lanes, fetch_segment, jnp.int32(0)))
+        queue.close(_walk(table, lanes, fetch_segment, jnp.int32(0)))
 
 
-def _walk(trees: Ref, lanes: int, run_segment: Callable[[Array, Any], Any], first: Any) -> Any:
+def _walk(table: Ref, lanes: int, run_segment: Callable[[Array, Any], Any], first: Any) -> Any:
     """Run the segments of this lane's trees in order. Each gets what the one before gave."""
-    lane = lax.axis_index("lane")
+    trees = table.trees
+    lane = lax.axis_index("lane") + touch(*trees, table.segment_chunks, table.chunk_start)
 
     def run_tree(turn: Array, carry: Any) -> Any:
         tree = lane + turn * lanes

@@ -7,27 +7,17 @@ product.
 
 import math
 from functools import reduce
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Int8
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.matrix_product.operands import Scaled
 
 LARGEST = 127
 GROUP = 64
 """So many channels are turned together. Stored checkpoints depend on it."""
-
-
-class Scaled(NamedTuple):
-    """A weight has a line for each output here, as the tensor cores need for integers."""
-
-    values: Int8[Array, "lines inputs"]
-    scales: Float[Array, " lines"]
-
-
-def outputs_of(weight: Any) -> int:
-    return weight.scales.shape[0] if isinstance(weight, Scaled) else weight.shape[1]
 
 
 def scaled_weight(weight: Float[Array, "inputs outputs"]) -> Scaled:

@@ -1,16 +1,19 @@
 """These are the tiles of a product. Hopper's were timed; the others are chosen to fit."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 from pallas_kernels.tiles import Generation
 
 CORES: dict[Generation, int] = {"ada": 58, "ampere": 108, "hopper": 132}
-MOSAIC_LINES = 128
-FEWEST_MOSAIC_LINES = {1: 384, 2: 1024}
-"""With fewer lines, by bytes an element, Triton's kernel or the GPU's library is as fast."""
+SIDE = 64
+FASTER_ADDING = range(320, 2048)
+"""With so many lines, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
+LEAST_WORK = 2**31
+"""A product of fewer multiplications gains less than a launch of Mosaic's costs the host."""
 LINE_BYTES = 128
-"""A step of Mosaic's product takes so many bytes of each line, and a result leaves in pieces of this width."""
+"""A step of Mosaic's product takes so many bytes of each line."""
 LOAD_COST = 64
 """Loading a line or a column of a tile takes about as long as computing this many of its results."""
 
@@ -24,8 +27,9 @@ class ProductTiles(NamedTuple):
 
 
 class MosaicProductTiles(NamedTuple):
+    threads: int
+    """So many warpgroups multiply, with `SIDE` lines each."""
     columns: int
-    stages: int
 
 
 # By bytes an element. All have one depth and at least the tensor cores' 64 lines, so that they sum in one order.
@@ -39,7 +43,13 @@ _OTHERS = {
     2: [(128, 128, 64, 8, 3), (64, 64, 64, 4, 4)],
     4: [(64, 64, 32, 4, 2)],
 }
-_MOSAIC = {1: [(256, 4), (160, 5), (128, 6)], 2: [(256, 4)]}
+# Three warpgroups have fewer registers each.
+_MOSAIC = [
+    MosaicProductTiles(threads, columns)
+    for threads in (1, 2, 3)
+    for columns in range(32, 257, 16)
+    if threads < 3 or columns <= 192
+]
 
 
 def all_triton_tiles(generation: Generation, element_bytes: int) -> list[ProductTiles]:
@@ -51,19 +61,27 @@ def triton_tiles(generation: Generation, element_bytes: int, lines: int, outputs
     return min(every, key=lambda tiles: _cost(lines, outputs, tiles.lines, tiles.columns, CORES[generation]))
 
 
-def mosaic_tiles(
-    lines: int, inputs: int, outputs: int, element_bytes: int, result_bytes: int, *, gated: bool
-) -> MosaicProductTiles | None:
-    """The result is None for a product that Mosaic's kernel does not take, or would not speed up."""
-    if element_bytes > 1 + gated or lines < FEWEST_MOSAIC_LINES[element_bytes]:
-        return None
-    if lines % 64 or inputs * element_bytes % LINE_BYTES:
-        return None
-    piece = LINE_BYTES // result_bytes * (1 + gated)
-    fitting = [MosaicProductTiles(*row) for row in _MOSAIC[element_bytes] if row[0] % piece == outputs % row[0] == 0]
-    return min(
-        fitting, key=lambda tiles: _cost(lines, outputs, MOSAIC_LINES, tiles.columns, CORES["hopper"]), default=None
-    )
+def mosaic_takes(inputs: int, outputs: int, element_bytes: int) -> bool:
+    """Its copies need whole steps of inputs, and lines of a multiple of 16 bytes."""
+    return element_bytes <= 2 and inputs * element_bytes % LINE_BYTES == 0 and outputs % 8 == 0 and outputs >= 32
+
+
+@cache
+def mosaic_candidates(lines: int, outputs: int, *, gated: bool) -> list[MosaicProductTiles]:
+    """List the tiles that fit a product, fastest first. `outputs` are those of the result."""
+
+    def cost(tiles: MosaicProductTiles) -> float:
+        """A step lasts as long as its product or its traffic in shared memory. The factors are fitted to timings."""
+        height, width = tiles.threads * SIDE, tiles.columns
+        rounds = math.ceil(math.ceil(lines / height) * math.ceil(outputs * (1 + gated) / width) / CORES["hopper"])
+        traffic = tiles.threads * (SIDE + width) + height + width
+        step = max(height * width, 28 * traffic, 7400) + 7 * (height + width)
+        return rounds * step * (1.1 if lines % height else 1) * (1.05 if width % 32 else 1)
+
+    fitting = [
+        one for one in _MOSAIC if one.threads * SIDE <= max(lines, SIDE) and one.columns <= outputs * (1 + gated)
+    ]
+    return sorted(fitting, key=cost)
 
 
 def _cost(lines: int, outputs: int, height: int, width: int, at_once: int) -> int:

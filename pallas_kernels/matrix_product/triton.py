@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.matrix_product.eight_bits import Scaled, outputs_of
+from pallas_kernels.matrix_product.operands import Scaled, Transposed, outputs_of
 from pallas_kernels.matrix_product.tiles import ProductTiles
-from pallas_kernels.triton_ops import Ref, launch, load, part_of, product, silu, split, store
+from pallas_kernels.triton_ops import Ref, Span, launch, load, part_of, product, silu, split, store
 
 
 def multiply(
@@ -60,10 +60,13 @@ def _multiply(x: Ref, weights: list[Ref], onto: Ref, result: Ref, *, tiles: Prod
                 total + multiply(load(ref.values, own, along), (((1,), (1,)), ((), ()))) for (ref, own), total in pairs
             ]
         left = split(load(x, lines, along), 3, x.dtype)
-        return [
-            product(left, split(load(ref, along, own).astype(x.dtype), 3, x.dtype), onto=total)
-            for (ref, own), total in pairs
-        ]
+
+        def add(total: Array, weight: Ref, own: Span) -> Array:
+            transposed = isinstance(weight, Transposed)
+            right = load(weight.values, own, along) if transposed else load(weight, along, own)
+            return product(left, split(right.astype(x.dtype), 3, x.dtype), contract=(1, int(transposed)), onto=total)
+
+        return [add(total, *part) for part, total in pairs]
 
     zeros = [jnp.zeros((lines.size, columns.size), jnp.int32 if narrow else jnp.float32)] * len(parts)
     sums = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(inputs, tiles.depth)), step, zeros)

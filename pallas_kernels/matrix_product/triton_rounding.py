@@ -12,7 +12,8 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.matrix_product.eight_bits import GROUP, LARGEST, Scaled, hadamard, magnitudes, rounded, turned
+from pallas_kernels.matrix_product.eight_bits import GROUP, LARGEST, hadamard, magnitudes, rounded, turned
+from pallas_kernels.matrix_product.operands import Scaled
 from pallas_kernels.triton_ops import Ref, Span, launch, leading, load, product, split, store
 
 GROUPS_AT_ONCE, WARPS = 16, 4

@@ -8,7 +8,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int8
 
-from pallas_kernels.matrix_product.eight_bits import Scaled, rounded, turned
+from pallas_kernels.matrix_product.eight_bits import rounded, turned
+from pallas_kernels.matrix_product.operands import Scaled, plain
 
 
 def matrix_products(
@@ -26,7 +27,7 @@ def matrix_products(
         sums = _integer_products(turned(x), [weight.values for weight in weights])
         sums = [total * weight.scales for total, weight in zip(sums, weights, strict=True)]
     else:
-        sums = [_product(x, weight) for weight in weights]
+        sums = [_product(x, plain(weight)) for weight in weights]
     if gated:
         gate, values = sums if len(sums) == 2 else jnp.split(sums[0], 2, axis=1)
         sums = [jax.nn.silu(gate) * values]

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.choice import Kernels, expect_shape, run_chosen
-from pallas_kernels.matrix_product.eight_bits import GROUP, Scaled, rounded, turned
+from pallas_kernels.matrix_product.eight_bits import GROUP, rounded, turned
+from pallas_kernels.matrix_product.operands import Scaled
 from pallas_kernels.rms_norm import xla
 
 

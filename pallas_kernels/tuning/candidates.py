@@ -37,8 +37,8 @@ def attention_candidates(case: Case, generation: Generation) -> list[AttentionTi
 
 
 def solve_candidates(case: Case, generation: Generation) -> list[SolveTiles | MosaicSolveTiles]:
-    """Two of Mosaic's programs fit each of Hopper's 132 cores."""
-    return [SolveTiles(4), SolveTiles(8), *map(MosaicSolveTiles, (256, 1024) * _has_mosaic(case, generation))]
+    """Three of Mosaic's programs fit each of Hopper's 132 cores."""
+    return [SolveTiles(4), SolveTiles(8), *map(MosaicSolveTiles, (256, 384, 1024) * _has_mosaic(case, generation))]
 
 
 def scan_candidates(case: Case, generation: Generation) -> list[ScanTiles | MosaicScanTiles]:

@@ -149,7 +149,7 @@ def test_one_buffer_of_integers_is_all_that_a_pass_takes_from_the_host(monkeypat
 
     def watch(*arguments):
         operands = jax.tree.leaves(arguments[:5])
-        sent.append([(leaf.dtype, leaf.ndim) for leaf in operands if not isinstance(leaf, jax.Array)])
+        sent.append([(leaf.dtype, leaf.ndim) for leaf in operands if leaf.sharding.memory_kind == "pinned_host"])
         return run_block(*arguments)
 
     monkeypatch.setattr(programs, "run_block", watch)

@@ -25,7 +25,8 @@ from omnijax.engine.planning.layout import lay_out
 from omnijax.engine.tuning import GPU
 from omnijax.limits import Limits
 from omnijax.model.decoder import Decoder
-from omnijax.model.layers import SharedInput
+from omnijax.model.layers import Linear, SharedInput
+from omnijax.model.matrices import TransposedParam
 from omnijax.model.numerics import Numerics
 from omnijax.synthetic.shapes import SHAPES
 from tests.pallas_kernels.gpu_compiler import TARGETS, compile_for, mesh_of, needs_compiler
@@ -36,23 +37,31 @@ BFLOAT16 = Numerics("bfloat16")
 BUCKETS = Buckets.of(GPU, row_tokens=Limits().row_tokens, exact=False)
 
 
-def abstract_decoder(shape, *, joined, quantize=False):
+def abstract_decoder(shape, *, joined, quantize=False, transposed=False):
     def join(decoder):
         for _, module in [*nnx.iter_modules(decoder)]:
             if joined and isinstance(module, SharedInput):
                 module.join(_join([part.operand() for part in module.alike()]))
         return decoder
 
+    def transpose(decoder):
+        for _, module in [*nnx.iter_modules(decoder)]:
+            name = "joined" if isinstance(module, SharedInput) else "weight" if isinstance(module, Linear) else ""
+            matrix = getattr(module, name, None)
+            if transposed and type(matrix) is nnx.Param and matrix.dtype == jnp.bfloat16:
+                setattr(module, name, TransposedParam(matrix[...].T))
+        return decoder
+
     decoder = nnx.eval_shape(lambda: Decoder(SHAPES[shape][0], dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     if quantize:
         abstract_eight_bits(decoder)
-    return jax.eval_shape(join, decoder)
+    return jax.eval_shape(lambda decoder: transpose(join(decoder)), decoder)
 
 
 @cache
-def weights_of(shape, cuts=(), quantize=False):
+def weights_of(shape, cuts=(), quantize=False, transposed=False):
     layers = len(SHAPES[shape][0].layer_types)
-    decoder = abstract_decoder(shape, joined=True, quantize=quantize)
+    decoder = abstract_decoder(shape, joined=True, quantize=quantize, transposed=transposed)
     return Weights.of(decoder, tuple(int(share * layers) for share in (0, *cuts)))
 
 
@@ -66,7 +75,7 @@ def size(arrays):
 
 def compile_pass(target, shape, tokens, quantize=False, numerics=BFLOAT16):
     """The programs that a server runs, one after the other, and its store with a cache of 1 GB."""
-    config, weights = SHAPES[shape][0], weights_of(shape, GPU.cuts, quantize)
+    config, weights = SHAPES[shape][0], weights_of(shape, GPU.cuts, quantize, target == "sm_90")
     pool = Pool(config, jnp.bfloat16, cache_bytes=2**30, row_pages=BUCKETS.listed_pages)
     memory = memory_shapes(config, BFLOAT16, pages=pool.pages, slots=pool.slots, lines=max(tokens, BUCKETS.budget))
     layout = empty_layout(config, tokens)

@@ -1,5 +1,6 @@
 """The products and the norm with which exact mode and 8 bits run on a GPU."""
 
+import math
 from functools import partial
 
 import jax
@@ -9,13 +10,15 @@ import pytest
 from flax import nnx
 
 from omnijax.model.layers import GatedMLP
+from omnijax.model.matrices import held
 from omnijax.model.norms import Normed
 from omnijax.model.numerics import Numerics
 from pallas_kernels.check.samples import product_operands
 from pallas_kernels.matrix_product import gpu
 from pallas_kernels.matrix_product.api import matrix_products
 from pallas_kernels.matrix_product.eight_bits import scaled_weight
-from pallas_kernels.matrix_product.tiles import CORES, MosaicProductTiles
+from pallas_kernels.matrix_product.operands import Transposed
+from pallas_kernels.matrix_product.tiles import CORES, LEAST_WORK, MosaicProductTiles, mosaic_candidates
 from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
 from pallas_kernels.rounding import sum_in_order
 
@@ -38,7 +41,7 @@ def test_products_match_float64_apart_and_gated_at_ragged_sizes(kernels, dtype):
     expected, halves = x.astype(np.float64) @ weight.astype(np.float64), np.split(weight, 2, axis=1)
 
     apart = multiply(x, halves, kernels=kernels)
-    joined, of_halves = (multiply(x, own, gated=True, kernels=kernels)[0] for own in ([weight], halves))
+    joined, of_halves = (multiply(x, own, gated=True, kernels=kernels)[0] for own in ([Transposed(weight.T)], halves))
 
     [added] = multiply(x, [weight], onto=np.ones(expected.shape, np.float32), kernels=kernels)
 
@@ -64,35 +67,48 @@ def test_products_in_8_bits_are_within_their_steps_and_a_fault_stays_in_its_line
 
 
 @pytest.mark.parametrize(
-    ("device", "lines", "width", "chosen", "fused"),
+    ("device", "lines", "chosen", "least_work", "on_the_kernel"),
     [
-        ("NVIDIA H200", 1024, 64, "auto", True),
-        ("NVIDIA H200", 512, 64, "auto", False),
-        ("NVIDIA H200", 1024, 48, "auto", False),
-        ("NVIDIA H200", 1024, 64, "triton", False),
-        ("NVIDIA A100", 1024, 64, "auto", False),
+        ("NVIDIA H200", 320, "auto", 0, ["gated", "added"]),
+        ("NVIDIA H200", 256, "auto", 0, ["gated"]),
+        ("NVIDIA H200", 2048, "auto", 0, ["gated"]),
+        ("NVIDIA H200", 320, "auto", LEAST_WORK, []),
+        ("NVIDIA H200", 320, "triton", 0, []),
+        ("NVIDIA A100", 320, "auto", 0, []),
     ],
 )
-def test_an_mlp_gates_in_its_product_only_where_mosaic_is_faster_and_gives_the_same(
-    monkeypatch, device, lines, width, chosen, fused
+def test_transposed_weights_go_to_the_kernel_only_where_mosaic_is_faster_and_give_the_same(
+    monkeypatch, device, lines, chosen, least_work, on_the_kernel
 ):
+    def noted(*operands, gated, **options):
+        taken.append("gated" if gated else "added")
+        return matrix_products(*operands, gated=gated, **options | {"kernels": "xla"})
+
     monkeypatch.setattr("pallas_kernels.tiles.MOSAIC_JAX", (0,))
     monkeypatch.setattr("pallas_kernels.tiles.target_device", lambda: device)
-    monkeypatch.setattr(
-        "omnijax.model.numerics.matrix_products",
-        lambda *x, **options: matrix_products(*x, **options | {"kernels": "xla"}),
-    )
-    x, weight = product_operands(lines, width, 256, "bfloat16")
-    mlp = nnx.eval_shape(lambda: GatedMLP(width, 128, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
-    mlp.join(jnp.asarray(weight))
+    monkeypatch.setattr("pallas_kernels.matrix_product.api.LEAST_WORK", least_work)
+    monkeypatch.setattr("omnijax.model.numerics.matrix_products", noted)
+    (x, up), (_, down), taken = *(product_operands(lines, *shape, "bfloat16") for shape in ((64, 256), (128, 64))), []
+    mlp = nnx.eval_shape(lambda: GatedMLP(64, 128, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    mlp.join(Transposed(jnp.asarray(up.T)))
+    mlp.down_proj.weight = held(Transposed(jnp.asarray(down.T)))
+    numerics = Numerics("bfloat16", kernels=chosen)
 
-    inner = mlp.inner(Normed(jnp.asarray(x)), Numerics("bfloat16", kernels=chosen))
+    actual = mlp.down_proj.added_to(jnp.ones(x.shape), mlp.inner(Normed(jnp.asarray(x)), numerics), numerics)
 
-    # Only the fused product rounds its result.
-    assert inner.dtype == (jnp.bfloat16 if fused else jnp.float32)
-    np.testing.assert_allclose(
-        inner.astype(np.float32), gated(x.astype(np.float64) @ weight.astype(np.float64)), atol=0.016
-    )
+    assert taken == on_the_kernel
+    expected = gated(x.astype(np.float64) @ up.astype(np.float64)) @ down.astype(np.float64)
+    np.testing.assert_allclose(actual - 1, expected, atol=0.002)
+
+
+@pytest.mark.parametrize("lines", [64, 192, 448, 1408])
+@pytest.mark.parametrize(("outputs", "is_gated"), [(2560, False), (9216, True), (12352, False)])
+def test_mosaic_s_tiles_keep_most_cores_at_work_on_a_large_product(lines, outputs, is_gated):
+    threads, columns = mosaic_candidates(lines, outputs, gated=is_gated)[0]
+
+    tiles = math.ceil(lines / (64 * threads)) * math.ceil(outputs * (1 + is_gated) / columns)
+
+    assert tiles / (math.ceil(tiles / CORES["hopper"]) * CORES["hopper"]) > (0.85 if lines > 64 else 0.6)
 
 
 @pytest.mark.parametrize("shape", [(5, 2560), (3, 6, 40)])
@@ -135,22 +151,29 @@ def test_an_ordered_sum_is_right_and_the_same_beside_any_other_lines(count):
 
 
 @pytest.mark.parametrize(
-    ("narrow", "columns", "way"),
-    [(True, 160, "onto"), (True, 256, "gated"), (True, 128, "plain"), (False, 256, "gated")],
+    ("narrow", "tiles", "way", "lines", "outputs"),
+    [
+        (True, (2, 160), "onto", 192, 320),
+        (True, (2, 256), "gated apart", 192, 512),
+        (True, (1, 48), "plain", 67, 104),
+        (False, (3, 144), "gated", 256, 320),
+        (False, (1, 112), "onto", 128, 256),
+        (False, (2, 96), "plain", 128, 224),
+    ],
 )
-def test_several_rounds_of_mosaic_s_tiles_give_what_xla_does(kernels, usual, monkeypatch, narrow, columns, way):
+def test_rounds_of_mosaic_s_tiles_that_overhang_give_what_xla_does(
+    kernels, usual, monkeypatch, narrow, tiles, way, lines, outputs
+):
     if usual is None:
         pytest.skip("these are Mosaic's tiles")
     monkeypatch.setitem(CORES, "hopper", 2)
-    x, weight = product_operands(192, 640, 2 * columns, "bfloat16")
-    weights = (
-        [scaled_weight(jnp.asarray(half)) for half in np.split(weight, 1 + (way == "gated"), axis=1)]
-        if narrow
-        else [weight]
-    )
-    onto = np.random.default_rng(1).standard_normal((len(x), weight.shape[1]), np.float32) if way == "onto" else None
-    options = {"dtype": "float32" if way == "onto" else "bfloat16", "gated": way == "gated"}
-    tiles = MosaicProductTiles(columns, stages=3)
+    monkeypatch.setattr("pallas_kernels.matrix_product.mosaic.MOST_STAGES", 3)
+    x, weight = product_operands(lines, 640 if narrow else 320, outputs, "bfloat16")
+    parts = map(jnp.asarray, np.split(weight, 1 + (way == "gated apart"), axis=1))
+    weights = [scaled_weight(part) if narrow else Transposed(part.T) for part in parts]
+    onto = np.random.default_rng(1).standard_normal((lines, outputs), np.float32) if way == "onto" else None
+    options = {"dtype": "float32" if way == "onto" else "bfloat16", "gated": "gated" in way}
+    tiles = MosaicProductTiles(*tiles)
 
     [actual] = gpu.matrix_products(x, weights, onto, tiles=tiles, interpret=kernels == "interpret", **options)
 

@@ -1,7 +1,7 @@
 """Hold a model's decoders once: as they were published, or arranged for speed."""
 
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +15,17 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
+from omnijax.engine.execution.compiling import COMPILER_OPTIONS
 from omnijax.engine.execution.flat import Flat
 from omnijax.model.config import DecoderConfig
 from omnijax.model.decoder import Decoder
 from omnijax.model.eight_bits import EightBits
 from omnijax.model.layers import Linear, Lora, SharedInput
+from omnijax.model.matrices import TransposedParam
 from omnijax.settings import Quantize
-from pallas_kernels.matrix_product.eight_bits import Scaled
+from pallas_kernels import Kernels
+from pallas_kernels.matrix_product.api import wants_transposed
+from pallas_kernels.matrix_product.operands import Scaled
 
 
 @dataclass(frozen=True)
@@ -91,10 +95,21 @@ class Decoders(Mapping[str | None, Decoder]):
             self._base.restore()
             yield self._decoders
 
-    def weights(self, adapter: str | None, starts: tuple[int, ...], *, arranged: bool, merge: bool = True) -> Weights:
-        """`starts` are the first layers of the blocks. Without `merge`, arranging leaves every adapter apart."""
+    def weights(
+        self,
+        adapter: str | None,
+        starts: tuple[int, ...],
+        *,
+        arranged: bool,
+        merge: bool = True,
+        kernels: Kernels = "xla",
+    ) -> Weights:
+        """`starts` are the first layers of the blocks.
+
+        Arranging lays the matrices out as `kernels` like them. Without `merge`, it leaves every adapter apart.
+        """
         with self._base.lock:
-            return self._base.weights(self._decoders[adapter], starts, arranged=arranged, merge=merge)
+            return self._base.weights(self._decoders[adapter], starts, arranged=arranged, merge=merge, kernels=kernels)
 
 
 class _Base:
@@ -107,16 +122,18 @@ class _Base:
         self._merged: list[tuple[Linear, np.ndarray, Lora]] = []
         self._weights: dict[tuple[int, tuple[int, ...], bool], Weights] = {}
 
-    def weights(self, decoder: Decoder, starts: tuple[int, ...], *, arranged: bool, merge: bool) -> Weights:
+    def weights(
+        self, decoder: Decoder, starts: tuple[int, ...], *, arranged: bool, merge: bool, kernels: Kernels
+    ) -> Weights:
         if not arranged or (self._merged and not merge):
             self.restore()
         if arranged and not self.lent and not (self._arranged and self._weights):
-            self._arrange(merge=merge)
+            self._arrange(kernels, merge=merge)
         if (key := (id(decoder), starts, arranged)) not in self._weights:
             self._weights[key] = Weights.of(decoder, starts, join_vectors=arranged)
         return self._weights[key]
 
-    def _arrange(self, *, merge: bool) -> None:
+    def _arrange(self, kernels: Kernels, *, merge: bool) -> None:
         """This and `restore` go matrix by matrix, so they need little memory, and can go on after an interrupt.
 
         Nothing is merged into a matrix in 8 bits, since that would round it a second time.
@@ -133,6 +150,18 @@ class _Base:
                 joined = jax.block_until_ready(_join([part.operand() for part in apart[0].alike()]))
                 for module in twins:
                     module.join(joined)
+        self._transpose(lambda matrix: type(matrix) is nnx.Param and wants_transposed(matrix.get_value(), kernels))
+
+    def _transpose(self, wanted: Callable[[Any], bool]) -> None:
+        """Turn each of the wanted matrices the other way round."""
+        for kind, name in ((SharedInput, "joined"), (Linear, "weight")):
+            for twins in self._twins(kind):
+                for matrix in [*filter(wanted, (getattr(module, name) for module in twins))][:1]:
+                    turned = _transposed(matrix.get_value()).block_until_ready()
+                    for module in twins:
+                        setattr(
+                            module, name, (nnx.Param if type(matrix) is TransposedParam else TransposedParam)(turned)
+                        )
 
     def _merge(self, linear: Linear, lora: Lora) -> None:
         """Rounding cannot be undone, so the base's own matrix moves to the host."""
@@ -144,6 +173,7 @@ class _Base:
         if not self._arranged:
             return
         self._weights.clear()
+        self._transpose(lambda matrix: type(matrix) is TransposedParam)
         for twins in self._twins(SharedInput):
             if joined := [module for module in twins if module.joined is not None]:
                 widths = tuple(part.outputs for part in joined[0].alike())
@@ -172,6 +202,9 @@ def _eight_bits(decoder: Decoder) -> list[EightBits]:
 def _merged(weight: Float[Array, "inputs outputs"], lora: Lora) -> Float[Array, "inputs outputs"]:
     update = jnp.dot(lora.down[...] * lora.scale, lora.up[...], precision=lax.Precision.HIGHEST)
     return (weight.astype(jnp.float32) + update).astype(weight.dtype)
+
+
+_transposed = jax.jit(jnp.transpose, compiler_options=COMPILER_OPTIONS)
 
 
 @jax.jit

@@ -10,7 +10,8 @@ from flax import nnx
 
 from omnijax.engine.execution import weights
 from omnijax.engine.execution.weights import Decoders
-from omnijax.model.layers import Lora, SharedInput
+from omnijax.model.layers import GatedMLP, Lora, SharedInput
+from pallas_kernels.matrix_product.operands import Transposed
 from tests import oracle
 from tests.engine.models import SHORT, adapted, assert_right, decoder, gpu_engine, row, run, text
 
@@ -18,6 +19,12 @@ from tests.engine.models import SHORT, adapted, assert_right, decoder, gpu_engin
 def adapters(count, base=None):
     base = base or decoder(SHORT)
     return {f"adapter {seed}": adapted(base, seed) for seed in range(count)} or {None: nnx.clone(base)}
+
+
+@pytest.fixture
+def transposing(monkeypatch):
+    """Arrange the matrices as on Hopper."""
+    monkeypatch.setattr(weights, "wants_transposed", lambda *_: True)
 
 
 def arrange(decoders):
@@ -68,9 +75,25 @@ def test_two_adapters_share_joined_projections_and_each_gives_its_own_answer():
         assert own.joined.get_value() is twin.joined.get_value()
 
 
+@pytest.mark.costly
+@pytest.mark.parametrize("count", [1, 2])
+def test_transposed_matrices_give_the_oracle_s_answers(transposing, count):
+    models = adapters(count)
+    running = gpu_engine(decoders=models)
+
+    job = run(running, [row(text(30, 0), adapter=name) for name in models])
+
+    arranged = running.executor.weights("adapter 0")
+    assert all(isinstance(one.operands()[0], Transposed) for one in modules_of(SharedInput, arranged))
+    assert all(isinstance(one.down_proj.operand(), Transposed) for one in modules_of(GatedMLP, arranged))
+    for task, name in zip(job.tasks, models, strict=True):
+        expected = oracle.reads(adapters(count)[name], task.row)[0]
+        np.testing.assert_allclose(task.reads.hidden, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("count", [0, 1, 2])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_published_arrays_come_back_bit_for_bit(count, dtype):
+def test_the_published_arrays_come_back_bit_for_bit(transposing, count, dtype):
     base = jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim == 2 else leaf, decoder(SHORT))
     decoders = Decoders(adapters(count, base))
 
@@ -81,7 +104,7 @@ def test_the_published_arrays_come_back_bit_for_bit(count, dtype):
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])
-def test_the_device_never_keeps_a_second_copy(count, monkeypatch):
+def test_the_device_never_keeps_a_second_copy(transposing, count, monkeypatch):
     # A CPU's host array would be a view that keeps the device's alive.
     monkeypatch.setattr(np, "asarray", lambda array, *rest, **options: np.array(array, *rest))
     decoders = Decoders(adapters(count, jax.tree.map(jnp.copy, decoder(SHORT))))
@@ -105,12 +128,13 @@ def test_the_device_never_keeps_a_second_copy(count, monkeypatch):
         (1, weights, "_merged"),
         (1, weights, "_join"),
         (1, weights, "_split"),
+        (2, weights, "_transposed"),
         (2, SharedInput, "join"),
         (2, SharedInput, "split"),
     ],
 )
 @pytest.mark.parametrize("serves_next", [False, True])
-def test_an_interrupt_halfway_loses_no_array(monkeypatch, count, owner, step, serves_next):
+def test_an_interrupt_halfway_loses_no_array(transposing, monkeypatch, count, owner, step, serves_next):
     decoders, real, calls = Decoders(adapters(count)), getattr(owner, step), iter(range(1000))
 
     def interrupted(*arguments):
