@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from omnijax.engine.cache.results import Features
 from omnijax.engine.execution.compiling import Steps, awaited, compile_ahead, in_background
 from omnijax.engine.execution.flat import Flat, Integers
-from omnijax.engine.execution.memory import Memory, allocate, memory_shapes, to_devices
+from omnijax.engine.execution.mailbox import Mailbox
+from omnijax.engine.execution.memory import Memory, allocate, memory_shapes, pinned_sharding, to_devices
 from omnijax.engine.execution.pictures import PictureEncoder, place_cells, place_pictures
 from omnijax.engine.execution.programs import Fixed, Readout, continue_, run_block
 from omnijax.engine.execution.readout import Pending, first_readout, follow_pass
@@ -59,13 +60,15 @@ class Executor:
         """It is allocated by the first pack, so that a model which is only trained or saved has none."""
         self.scorer = None if row_head is None else RowScorer(row_head, numerics, pages=pages, lines=self._shapes.lines)
         self._compiled: set[tuple[str | None, int]] = set()
+        self._mailbox = None if numerics.mesh else Mailbox()
         self._lock = threading.Lock()
         self.lost_store = False
         """A failed pass has taken the store with it. No pack runs until the engine has reset this."""
 
     def weights(self, adapter: str | None, bucket: int = 0) -> Weights:
         starts = self._cut_starts if bucket <= self._largest_fixed else self._block_starts
-        return self.decoders.weights(adapter, starts, arranged=self._arranged, merge=not self.numerics.exact)
+        merge, kernels = not self.numerics.exact, self.numerics.kernels
+        return self.decoders.weights(adapter, starts, arranged=self._arranged, merge=merge, kernels=kernels)
 
     def launch(self, adapter: str | None, layout: Layout, features: Sequence[Features]) -> Pending:
         """`features` are those of `layout.pictures`."""
@@ -107,7 +110,8 @@ class Executor:
         sent = to_devices(integers, self.numerics)
         programs: Iterable[tuple[Flat, Integers, Fixed | int]] = [(block, sent, 0) for block in weights.kinds]
         if bucket <= self._largest_fixed:
-            programs = zip(weights.blocks, chain([integers], repeat(sent)), map(Fixed, weights.starts), strict=False)
+            first = jax.device_put(integers, pinned_sharding()) if self._mailbox else integers
+            programs = zip(weights.blocks, chain([first], repeat(sent)), map(Fixed, weights.starts), strict=False)
         common = self.decoders.config, self.numerics
         calls = [(run_block, block, weights.ends, memory, *given, *common) for block, *given in programs]
         with ThreadPoolExecutor(len(calls), "omnijax-compile-call") as threads:
@@ -157,7 +161,10 @@ class Executor:
         own_lines, fixed = bucket > len(self._shapes.lines), bucket <= self._largest_fixed
         with self._donating() as (store, usual):
             lines = place_pictures(self._own_lines(bucket) if own_lines else usual, layout.pictures, features)
+            integers, letter = self._mailbox.post(integers) if fixed and self._mailbox else (integers, None)
             numbers, (store, lines) = continue_(weights, Memory(store, lines), integers, config, numerics, fixed=fixed)
+            if letter:
+                letter.reader = numbers
             self._memory = Memory(store, usual if own_lines else lines)
             return self._follow_pass(weights, layout, readout, numbers, lines)
 

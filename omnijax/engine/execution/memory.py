@@ -70,6 +70,10 @@ def _everywhere(numerics: Numerics) -> Sharding:
     return NamedSharding(numerics.mesh, WHOLE) if numerics.mesh else jax.device_put(0).sharding
 
 
+def pinned_sharding() -> Sharding:
+    return jax.device_put(0).sharding.with_memory_kind("pinned_host")
+
+
 def to_host(array: Array) -> Array:
     """Have a program write its result to the host itself. Fetching it afterwards would pass through three threads."""
     return jax.device_put(array, jax.memory.Space.Host)

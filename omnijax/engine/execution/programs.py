@@ -70,6 +70,9 @@ def run_block(
 ) -> tuple[Float[Array, " numbers"] | Integers, Memory]:
     """The first block also embeds, and only the last one's numbers count. Any other `Fixed` one returns `integers`."""
     fixed, mesh = isinstance(first_layer, Fixed), numerics.mesh
+    if fixed and not mesh:
+        # The copy comes first, or what does not wait for it would run outside the command buffer.
+        integers, memory = lax.optimization_barrier((jax.device_put(integers, jax.memory.Space.Device), memory))
     run = partial(call_traced_once, _run_block) if fixed and not mesh else _run_block
     (lines, *store), numbers = run(block, ends, memory, integers, first_layer, config=config, numerics=numerics)
     result = integers if numbers is None else numbers
