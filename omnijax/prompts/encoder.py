@@ -5,6 +5,7 @@ stretch, and gets the ids that it would get if encoded whole, because tokens mer
 """
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -130,7 +131,7 @@ class Encoder:
             if isinstance(part, str):
                 self._write_text(writer, part)
             elif isinstance(part, Control):
-                writer.add([part.id])
+                writer.add((part.id, *part.following))
             elif isinstance(part, Picture):
                 start, pad, end = (self.tokenizer.control(spelling).id for spelling in PICTURE_TOKENS)
                 writer.add([start])
@@ -191,6 +192,17 @@ class Encoder:
             limit = self.limits.describe("row_tokens")
         asked, path = ("this question", question.path()) if question else ("all the questions", ("questions",))
         raise TooManyTokensError(f"the state and {asked} make a prompt of {count} tokens, over {limit}", path)
+
+
+def encoded_ahead(markup: Sequence[str | Control], tokenizer: Tokenizer) -> tuple[Part, ...]:
+    """Join all from the first control to the last into one part, since no neighbouring text can change its ids."""
+    controls = [(index, part) for index, part in enumerate(markup) if isinstance(part, Control)]
+    if not controls:
+        return tuple(markup)
+    (start, first), (end, last) = controls[0], controls[-1]
+    _, *following = Encoder(tokenizer, sys.maxsize, Limits()).prompt(markup[start : end + 1], None).tokens.tolist()
+    joined = Control(first.id, first.strips_before, last.strips_after, tuple(following))
+    return *markup[:start], joined, *markup[end + 1 :]
 
 
 class _Writer:

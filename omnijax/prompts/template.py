@@ -12,7 +12,7 @@ from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from omnijax.checkpoints.checkpoint import Checkpoint
-from omnijax.prompts.encoder import MARK, Part, stripped
+from omnijax.prompts.encoder import MARK, Part, encoded_ahead, stripped
 from omnijax.prompts.tokenizer import TOKENIZER_CONFIG, Tokenizer
 
 TEMPLATE = "chat_template.jinja"
@@ -40,11 +40,11 @@ def qwen_frame(tokenizer: Tokenizer, *, system: str | None = None, thinking: boo
     """Make Qwen's frame without a template. With `system`, the prompt's first mark is where the user's turn starts."""
     for spelling in (*CHAT_TOKENS, *THINK_TOKENS):
         tokenizer.control(spelling)
-    before = tokenizer.markup("<|im_start|>user\n")
+    before = _markup(tokenizer, "<|im_start|>user\n")
     if system is not None:
-        before = (*tokenizer.markup(f"<|im_start|>system\n{system}<|im_end|>\n"), *before, MARK)
+        before = (*_markup(tokenizer, f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n"), MARK)
     ending = "<think>\n" if thinking else "<think>\n\n</think>\n\n"
-    return Frame(before, tokenizer.markup(f"<|im_end|>\n<|im_start|>assistant\n{ending}"))
+    return Frame(before, _markup(tokenizer, f"<|im_end|>\n<|im_start|>assistant\n{ending}"))
 
 
 def has_template(checkpoint: Checkpoint) -> bool:
@@ -66,14 +66,18 @@ def template_frame(checkpoint: Checkpoint, tokenizer: Tokenizer, **variables: An
         raise checkpoint.error(file, "the chat template does not show the user's turn exactly once, as it is")
     before, after = rendered.split(STAND_IN)
     frame = Frame(
-        before=tokenizer.markup(before.removesuffix(SPACE)),
-        after=tokenizer.markup(after.removeprefix(SPACE)),
+        before=_markup(tokenizer, before.removesuffix(SPACE)),
+        after=_markup(tokenizer, after.removeprefix(SPACE)),
         trims_start=not before.endswith(SPACE),
         trims_end=not after.startswith(SPACE),
     )
     if not frame.after:
         raise checkpoint.error(file, "the chat template does not open the assistant's turn")
     return frame
+
+
+def _markup(tokenizer: Tokenizer, literal: str) -> tuple[Part, ...]:
+    return encoded_ahead(tokenizer.markup(literal), tokenizer)
 
 
 def _source(checkpoint: Checkpoint) -> tuple[str, str] | None:

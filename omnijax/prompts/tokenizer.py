@@ -38,6 +38,8 @@ class Control:
     id: int
     strips_before: bool = False
     strips_after: bool = False
+    following: tuple[int, ...] = ()
+    """These ids come after it. They are a template's text, up to its last control, encoded ahead."""
 
 
 class AddedToken(msgspec.Struct):

@@ -1,18 +1,21 @@
 """Turn an arrangement of nodes into the integer arrays of a pack."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from omnijax.engine.cache.tree import Node
-from omnijax.engine.jobs import Task
+from omnijax.engine.jobs import KEY_BYTES, Task
 from omnijax.engine.planning.arrangement import Arrangement, Chosen
 from omnijax.engine.planning.buckets import KEEPS_PER_PACK
 from omnijax.engine.planning.wants import Wants, find_wants
 from omnijax.engine.rows import Picture
 from omnijax.model.pack import IMAGE_TOKEN, NOTHING, Pack, tail_line
 from pallas_kernels import KeyRanges, PageTable, chunk_table
+
+_NOTHING = np.array([NOTHING], np.int32)
 
 
 @dataclass(frozen=True)
@@ -36,30 +39,43 @@ class Layout:
     wants: Wants
 
 
+class _Stretch(NamedTuple):
+    """A stretch is a node's tokens, or padding. Its numbers are those that a token at the pack's start would have."""
+
+    length: int
+    position: int = 0
+    first: int = 0
+    last: int = 0
+    position_step: int = 0
+    first_step: int = 0
+
+
 def lay_out(arrangement: Arrangement, bucket: int, *, read_all: bool = False) -> Layout:
     """The only loops are over nodes, and collect a few numbers each. Tokens are handled as arrays."""
     buckets, places = arrangement.buckets, arrangement.places
     pictures: list[PictureCells] = []
-    described = [_describe(arrangement, node, place, pictures) for node, place in places.items()]
-    place, length, position, subtree_end, before, bidirectional = np.array(described, np.int32).reshape(-1, 6).T
-    owner = np.arange(len(length)).repeat(length)
-    offset = np.arange(len(owner)) - (length.cumsum() - length)[owner]
-    at = place[owner] + offset
-
-    tokens, first, last, reads = np.zeros((4, bucket), np.int32)
-    keys = np.frombuffer(b"".join([node.keys for node in places]), np.int64)
-    tokens[at] = np.where(keys < 0, IMAGE_TOKEN, keys.astype(np.int32))
-    first[at], last[at] = at - offset * bidirectional[owner], subtree_end[owner]
-    positions = np.zeros((bucket, 3), np.int32)
-    positions[at] = (position[owner] + offset)[:, None]
+    stretches, keys, filled = [], [], 0
+    at = np.arange(bucket, dtype=np.int32)
+    previous = at - 1
+    for node, place in places.items():
+        if place > filled:
+            stretches.append(_Stretch(place - filled))
+            keys.append(bytes(KEY_BYTES * (place - filled)))
+        stretches.append(_describe(arrangement, node, place, pictures))
+        keys.append(node.keys)
+        previous[place], filled = _before(arrangement, node), place + node.end - node.start
+    table = np.array([*stretches, _Stretch(bucket - filled)], np.int32).T
+    numbers = table[1:].repeat(table[0], axis=1)
+    numbers[:2] += numbers[3:] * at
+    (position, first, last, *_), (tokens, reads) = numbers, np.zeros((2, bucket), np.int32)
+    tokens[:filled] = np.maximum(np.frombuffer(b"".join(keys), np.int64), IMAGE_TOKEN)
+    positions = position[:, None].repeat(3, axis=1)
     for part in pictures:
         _place_picture(positions, part)
     page_places = np.full(bucket, NOTHING, np.int32)
     for node, kept in arrangement.reservation.places.items():
         if node in places:
             page_places[places[node] : places[node] + len(kept)] = kept
-    previous = np.arange(-1, bucket - 1, dtype=np.int32)
-    previous[place] = before
 
     wants = find_wants(places, read_all=read_all)
     reads[: len(wants.places)] = wants.places
@@ -67,6 +83,7 @@ def lay_out(arrangement: Arrangement, bucket: int, *, read_all: bool = False) ->
     tail_slots, tail_ends = np.full((2, KEEPS_PER_PACK), NOTHING, np.int32)
     for line, node in enumerate(arrangement.reservation.kept):
         tail_slots[line], tail_ends[line] = arrangement.reservation.prefixes[node].slot, places[node] + len(node) - 1
+    history = _history(previous, tail_ends, arrangement.config.conv_reach)
     pack = Pack(
         tokens=tokens,
         positions=positions,
@@ -74,19 +91,18 @@ def lay_out(arrangement: Arrangement, bucket: int, *, read_all: bool = False) ->
         pages=_page_table(arrangement),
         page_places=page_places,
         chunks=replace(chunks, subtree_end=last) if buckets.forked_chunks else chunks,
-        history=_history(previous, previous, arrangement.config.conv_reach),
+        history=history[:bucket],
         tail_slots=tail_slots,
-        tail_history=_history(tail_ends, previous, arrangement.config.conv_reach),
+        tail_history=history[bucket:],
         reads=reads,
         read_count=np.array(len(wants.places), np.int32),
     )
     return Layout(pack, arrangement.chosen, places, pictures, wants)
 
 
-def _describe(arrangement: Arrangement, node: Node, place: int, pictures: list[PictureCells]) -> tuple[int, ...]:
-    """Give the numbers of a node that `lay_out` unpacks, and add the parts of pictures in it to `pictures`."""
-    task, parent, position = arrangement.chosen[node], node.parent, node.start
-    assert parent
+def _describe(arrangement: Arrangement, node: Node, place: int, pictures: list[PictureCells]) -> _Stretch:
+    """The parts of pictures in the node are added to `pictures`."""
+    task, position = arrangement.chosen[node], node.start
     for start, picture in task.row.pictures:
         end = start + picture.token_count
         if end <= node.start:
@@ -96,12 +112,17 @@ def _describe(arrangement: Arrangement, node: Node, place: int, pictures: list[P
             end_place = place + node.end - node.start
             cells = slice(low - start, high - start)
             pictures.append(PictureCells(picture, cells, place + low - node.start, end_place, task))
+    first, step = (place, 0) if node.bidirectional else (0, 1)
+    return _Stretch(node.end - node.start, position - place, first, arrangement.subtree_ends[node], 1, step)
+
+
+def _before(arrangement: Arrangement, node: Node) -> int:
+    """Name the token before the node's first, as `Pack.history` does."""
+    parent, reach = node.parent, arrangement.config.conv_reach
+    assert parent
     if parent in arrangement.places:
-        before = arrangement.places[parent] + parent.end - parent.start - 1
-    else:
-        reach = arrangement.config.conv_reach
-        before = tail_line(parent.prefix.slot, reach - 1, reach) if parent.prefix and reach else NOTHING
-    return place, node.end - node.start, position, arrangement.subtree_ends[node], before, node.bidirectional
+        return arrangement.places[parent] + parent.end - parent.start - 1
+    return tail_line(parent.prefix.slot, reach - 1, reach) if parent.prefix and reach else NOTHING
 
 
 def _positions_saved(picture: Picture) -> int:
@@ -132,11 +153,13 @@ def _page_table(arrangement: Arrangement) -> PageTable:
 
 
 def _history(
-    newest: Int[np.ndarray, " lines"], previous: Int[np.ndarray, " tokens"], reach: int
+    previous: Int[np.ndarray, " tokens"], tail_ends: Int[np.ndarray, " kept"], reach: int
 ) -> Int[np.ndarray, "lines reach"]:
-    """Follow each token's ancestors from `newest` back, through the pack and then through a stored tail."""
-    history = np.empty((len(newest), reach), np.int32)
+    """Follow the ancestors of each token and then of each tail, through the pack and on through a stored tail."""
+    # A negative name counts from the end of this table, where each stored line leads to the one before it.
+    earlier = np.concatenate([previous, np.arange(previous.min() + 1, 0, dtype=np.int32), _NOTHING])
+    history, names = np.empty((reach, len(previous) + len(tail_ends)), np.int32), np.concatenate([previous, tail_ends])
     for column in reversed(range(reach)):
-        history[:, column] = newest
-        newest = np.where(newest >= 0, previous.take(newest, mode="clip"), newest + (newest < NOTHING))
-    return history
+        history[column] = names
+        names = earlier.take(names) if column else names
+    return history.T
