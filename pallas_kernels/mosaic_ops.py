@@ -64,7 +64,7 @@ def touch(*tables: Ref) -> Array:
 
     Each load that depends on the one before would otherwise wait for memory in its turn.
     """
-    return reduce(jnp.bitwise_or, (table[0] for table in tables)) >> 31
+    return jnp.right_shift(reduce(jnp.bitwise_or, (table[0] for table in tables)), 31)
 
 
 def divide_registers(*, fetching: bool, multiplying: int = 2) -> None:

@@ -53,7 +53,9 @@ class Linear(nnx.Module):
         self.lora: Lora | None = nnx.data(None)
 
     def matrix(self) -> Float[Array, "inputs outputs"]:
-        return plain(self.operand())
+        weight = self.operand()
+        assert not isinstance(weight, Scaled), "only the kernel multiplies in 8 bits"
+        return plain(weight)
 
     def operand(self) -> Weight:
         return operand_of(self.weight)

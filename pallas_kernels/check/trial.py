@@ -88,7 +88,8 @@ def trial_of(case: Case) -> Trial:
         x, weight = product_operands(320, 640, 1168, case.dtype)
         if case.operation == "8-bit product":
             return Trial(_with_every_tile, (x, scaled_weight(jnp.asarray(weight))), tolerance)
-        return Trial(_with_every_tile if case.exact else _added_and_gated, (x, Transposed(weight.T)), tolerance)
+        operation = _with_every_tile if case.exact else _added_and_gated
+        return Trial(operation, (x, Transposed(jnp.asarray(weight.T))), tolerance)
     if case.operation == "experts":
         return Trial(
             _experts_at_each_size,

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.delta_rule.solved import Solved
@@ -21,6 +20,7 @@ from pallas_kernels.mosaic_ops import (
     load_along,
     multiply,
     places,
+    plgpu,
     spread,
     touch,
 )

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.delta_rule.solved import Solved, coarse_and_fine
+from pallas_kernels.delta_rule.solved import Solved
 from pallas_kernels.tables import ChunkTable
 from pallas_kernels.tiles import SolveTiles
 from pallas_kernels.triton_ops import (
@@ -27,6 +27,10 @@ from pallas_kernels.triton_ops import (
     stride,
 )
 
+FORGOTTEN = -128.0
+"""The exponential of this log decay is zero in float32."""
+GRID = 1024
+"""A chunk's sum of multiples of `1 / GRID`, each above `FORGOTTEN`, fits the 24 bits of a float32."""
 MOST_PROGRAMS = 2048
 
 
@@ -74,6 +78,16 @@ def key_columns(head: Array, value_heads: int, key: Ref, key_size: int) -> Span:
     return leading(lax.div(head, jnp.int32(group)) * key_size, side_for(key_size), key_size)
 
 
+def _coarse_and_fine(gates: Float[Array, " chunk"]) -> tuple[Array, Array]:
+    """Split log decays in two, because a plain difference of running sums loses small decays beside large ones.
+
+    The coarse parts lie on a grid, so their sums are exact. The fine parts are all small.
+    """
+    gates = jnp.where(gates < FORGOTTEN, FORGOTTEN, gates)
+    coarse = jnp.ceil(gates * GRID) * (1 / GRID)
+    return coarse, gates - coarse
+
+
 class Chunk(NamedTuple):
     """These are one head's parts of a chunk that need no state, with the letters of `solved.py`."""
 
@@ -95,7 +109,7 @@ class Chunk(NamedTuple):
             ends = load(table.subtree_end, lines) - start
             continues, leads_to = continues & (row < ends[None, :]), leads_to & (column < ends[:, None])
         gates, strength = (load(ref, lines, head).astype(jnp.float32) for ref in (log_decay, beta))
-        parts = coarse_and_fine(gates, jnp.ceil)
+        parts = _coarse_and_fine(gates)
         coarse, fine = (jnp.where(leads_to, part[:, None], 0).sum(0) for part in parts)
         between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
         decay = jnp.exp(jnp.where(continues, between, -jnp.inf))

@@ -11,7 +11,7 @@ from omnijax.engine.rows import Picture
 from omnijax.errors import CheckpointError, RequestError, TooManyTokensError
 from omnijax.limits import Limits
 from omnijax.prompts import encoder as prompts
-from omnijax.prompts.encoder import MARK, Encoder, Mark, stripped
+from omnijax.prompts.encoder import MARK, Encoder, Mark, encoded_ahead, stripped
 from omnijax.prompts.tokenizer import Tokenizer
 from omnijax.protocol.request import Question
 from tests.tiny.files import edit_json, write_json
@@ -74,6 +74,21 @@ def test_parts_get_the_ids_of_the_whole_text_however_they_are_cut(folder, monkey
         tokens = encoder.row(parts, QUESTION).tokens
 
         assert tokens.tolist() == reference("{}{}<think>{}{}".format(*texts)), texts
+
+
+@pytest.mark.parametrize(
+    "literal", ["the order", "<think>", " the<|im_end|>\n<|im_start|>order\n<think>\n\n</think>\n\n", "<think></think>"]
+)
+def test_markup_that_is_encoded_ahead_gets_the_ids_of_the_whole_text(folder, literal):
+    encoder, reference, rng = encoder_in(folder), whole(folder), random.Random(0)
+    markup = encoded_ahead(encoder.tokenizer.markup(literal), encoder.tokenizer)
+    assert sum(not isinstance(part, str) for part in markup) == ("<" in literal)
+    for _ in range(200):
+        before, after = ("".join(rng.choices(ATOMS, k=rng.choice([1, 2, 8]))) for _ in range(2))
+
+        tokens = encoder.row([before, *markup, after], QUESTION).tokens
+
+        assert tokens.tolist() == reference(before + literal + after), (before, after)
 
 
 def test_a_long_state_is_encoded_once_for_all_rows(folder, monkeypatch):

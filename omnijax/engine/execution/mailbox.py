@@ -6,6 +6,7 @@ jax would copy a NumPy array on another thread, and the launch would wait for th
 import ctypes
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ class Letter:
     pinned: jax.Array
     view: np.ndarray
     """jax has no way to write to an array in place, so this is made from its address."""
-    reader: jax.Array | None = None
+    reader: Any = None
     """This is the result of the last pass that read it."""
 
 
