@@ -90,8 +90,10 @@ def assert_hold_the_kernels(programs, config):
         assert sum(program.launches(kernel) for program in programs) == config.attention_layers
     for kernel in ("short_conv", "delta_solve", "delta_scan"):
         assert sum(program.launches(kernel) for program in programs) == config.delta_layers
+    # The last MLP is in both arms of a branch.
+    mlps = len(config.layer_types) + sum(program.text.count(" conditional(") for program in programs)
     for kernel in ("experts_up", "experts_down", "experts_sum"):
-        assert sum(program.launches(kernel) for program in programs) == len(config.layer_types) * bool(config.experts)
+        assert sum(program.launches(kernel) for program in programs) == mlps * bool(config.experts)
 
 
 def branches_of(programs, tokens):
