@@ -85,7 +85,7 @@ def trial_of(case: Case) -> Trial:
         x, gain = product_operands(TREE.real, case.sizes[0], 1, "float32")
         return Trial(partial(rms_norm, eps=1e-6, dtype=case.dtype), (x, gain[:, 0] + 0.3), tolerance)
     if case.operation in ("product", "8-bit product"):
-        x, weight = product_operands(320, 640, 1168, case.dtype)
+        x, weight = product_operands(320, 640, 1184, case.dtype)
         if case.operation == "8-bit product":
             return Trial(_with_every_tile, (x, scaled_weight(jnp.asarray(weight))), tolerance)
         operation = _with_every_tile if case.exact else _added_and_gated

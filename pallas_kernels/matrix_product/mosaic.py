@@ -112,8 +112,10 @@ def multiply(
 def _leaving(threads: int, width: int, outputs: int, dtype: DTypeLike) -> Any:
     """Ask for the shared memory through which results leave: in pieces that span the banks, or else whole."""
     size = jnp.dtype(dtype).itemsize
-    piece = math.gcd(width, outputs, LINE_BYTES // size)
-    if 2 * piece * size < LINE_BYTES:
+    widest = math.gcd(width, LINE_BYTES // size)
+    piece = math.gcd(widest, outputs)
+    # The compiler lays a whole tile out in the widest blocks, and a copy needs those to divide the outputs.
+    if piece == widest and 2 * piece * size < LINE_BYTES:
         return plgpu.SMEM((threads, 1, SIDE, width), dtype)
     return tiles_of((threads, LEAVING, SIDE, piece), dtype)
 

@@ -62,8 +62,8 @@ def triton_tiles(generation: Generation, element_bytes: int, lines: int, outputs
 
 
 def mosaic_takes(inputs: int, outputs: int, element_bytes: int) -> bool:
-    """Its copies need whole steps of inputs, and lines of a multiple of 16 bytes."""
-    return element_bytes <= 2 and inputs * element_bytes % LINE_BYTES == 0 and outputs % 8 == 0 and outputs >= 32
+    """Its copies need whole steps of inputs, and results in blocks of at least 32 bytes."""
+    return element_bytes <= 2 and inputs * element_bytes % LINE_BYTES == 0 and outputs % 16 == 0 and outputs >= 32
 
 
 @cache

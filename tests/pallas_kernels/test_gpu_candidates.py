@@ -1,13 +1,17 @@
-"""Every tile that the tuner tries on Hopper compiles. Run with `-s` to see the registers and spills."""
+"""Every tile that is tried or chosen on Hopper compiles. Run with `-s` to see the registers and spills."""
 
 import re
 from functools import partial
 
 import jax
 import pytest
+from jax import ShapeDtypeStruct as Shape
 
 from pallas_kernels.attention.gpu import attention
 from pallas_kernels.delta_rule.gpu import delta_rule
+from pallas_kernels.matrix_product.mosaic import multiply
+from pallas_kernels.matrix_product.operands import Scaled, Transposed
+from pallas_kernels.matrix_product.tiles import mosaic_candidates
 from pallas_kernels.tables import PAGE_SIZE
 from pallas_kernels.tiles import DeltaTiles, ScanTiles, SolveTiles
 from pallas_kernels.tuning.candidates import TUNED_CASES, attention_candidates, scan_candidates, solve_candidates
@@ -69,3 +73,21 @@ def test_the_delta_rule_compiles_and_keeps_its_pool_in_place(compiled, tiles):
 
     assert program.memory.alias_size_in_bytes == 4 * operands[-1].size
     assert program.memory.temp_size_in_bytes < operands[-1].size
+
+
+@pytest.mark.parametrize("outputs", [592, 640])
+@pytest.mark.parametrize(("narrow", "way"), [(False, "gated"), (False, "onto"), (True, "gated"), (True, "plain")])
+@pytest.mark.parametrize("tiles", mosaic_candidates(4096, 4096, gated=False), ids=str)
+def test_a_product_compiles_whether_or_not_its_tiles_divide_the_outputs(compiled, tiles, narrow, way, outputs):
+    def operand(lines):
+        return Scaled(Shape((lines, 512), "int8"), Shape((lines,), "float32"))
+
+    gated, dtype = way == "gated", "float32" if way == "onto" else "bfloat16"
+    x = operand(320) if narrow else Shape((320, 512), "bfloat16")
+    lines = outputs * (1 + gated)
+    weight = operand(lines) if narrow else Transposed(Shape((lines, 512), "bfloat16"))
+    onto = Shape((320, outputs), dtype) if way == "onto" else None
+
+    run = jit(partial(multiply, dtype=dtype, gated=gated, tiles=tiles, interpret=False))
+
+    assert compiled(tiles, run, x, [weight], onto).launches("matrix_product") == 1

@@ -192,19 +192,19 @@ def test_the_derivative_of_the_delta_rule_compiles_for_small_heads(target, sizes
 
 
 @pytest.mark.parametrize(
-    ("target", "case"),
+    ("target", "choice", "case"),
     [
-        (target, case)
-        for target in TARGETS
+        (target, choice, case)
+        for target, choice in [*product(TARGETS, ["triton"]), ("sm_90", "auto")]
         for case in SUPPORTED_MODELS
         if case.operation in ("rotary", "product", "8-bit product", "norm")
     ],
     ids=str,
 )
-def test_the_heads_the_products_and_the_norm_compile_as_the_start_up_check_runs_them(target, case):
+def test_the_heads_the_products_and_the_norm_compile_as_the_start_up_check_runs_them(target, choice, case):
     trial = trial_of(case)
 
-    program = compile_for(mesh_of(target), jit(partial(trial.operation, kernels="triton")), *trial.operands)
+    program = compile_for(mesh_of(target), jit(partial(trial.operation, kernels=choice)), *trial.operands)
 
-    assert program.ptx
+    assert program.ptx or program.launches("matrix_product")
     assert program.outside_command_buffers() == []

@@ -155,7 +155,7 @@ def test_an_ordered_sum_is_right_and_the_same_beside_any_other_lines(count):
     [
         (True, (2, 160), "onto", 192, 320),
         (True, (2, 256), "gated apart", 192, 512),
-        (True, (1, 48), "plain", 67, 104),
+        (True, (1, 48), "plain", 67, 112),
         (False, (3, 144), "gated", 256, 320),
         (False, (1, 112), "onto", 128, 256),
         (False, (2, 96), "plain", 128, 224),
