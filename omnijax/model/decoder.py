@@ -39,7 +39,7 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Float[Array, "tokens width"], Store]:
         """`cache_layer` counts the layers of this type below this one."""
         mixer = self.self_attn if self.layer_type == "full_attention" else self.linear_attn
-        norm = partial(self.input_layernorm.for_products, numerics=numerics, eight_bits=mixer.in_eight_bits)
+        norm = partial(mixer.normed, self.input_layernorm, numerics=numerics)
         with jax.named_scope(self.layer_type):
             return mixer(x, tokenwise(norm, numerics, x), pack, store, cache_layer, numerics)
 
@@ -50,7 +50,7 @@ class DecoderLayer(nnx.Module):
                 return x + mlp(tokenwise(partial(norm, numerics=numerics), numerics, x), numerics)
 
             def dense(x: Array) -> Array:
-                inner = mlp.inner(norm.for_products(x, numerics, eight_bits=mlp.in_eight_bits), numerics)
+                inner = mlp.inner(mlp.normed(norm, x, numerics), numerics)
                 return mlp.down_proj.added_to(x, inner, numerics)
 
             return tokenwise(dense, numerics, x)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from omnijax.model.matrices import held, operand_of
-from omnijax.model.norms import Normed
+from omnijax.model.norms import Normed, RMSNorm
 from omnijax.model.numerics import FLOAT32, Numerics, kernel_products, product
 from pallas_kernels.matrix_product.api import beats_the_library
 from pallas_kernels.matrix_product.operands import Scaled, Weight, plain
@@ -141,9 +141,10 @@ class SharedInput(nnx.Module):
     def adapted(self) -> bool:
         return any(part.lora is not None for part in self.projections())
 
-    @property
-    def in_eight_bits(self) -> bool:
-        return isinstance(self.operands()[0], Scaled)
+    def normed(self, norm: RMSNorm, x: Float[Array, "lines width"], numerics: Numerics) -> Normed:
+        """Give `x` through `norm`, in the forms that these projections read."""
+        narrow = [isinstance(weight, Scaled) for weight in self.operands()]
+        return norm.for_products(x, numerics, narrow=any(narrow), wide=self.adapted or not all(narrow))
 
     def project(self, x: Normed, numerics: Numerics, dtype: DTypeLike) -> Projected:
         products, whole = _products(x, self.operands(), numerics, dtype), None

@@ -36,16 +36,26 @@ class RMSNorm(nnx.Module):
         self, x: Float[Array, "*batch width"], numerics: Numerics = FLOAT32, read_as: DTypeLike = jnp.float32
     ) -> Float[Array, "*batch width"]:
         """XLA fuses a later cast by itself. The kernel has to be told that its result will be `read_as` a dtype."""
+        weight, eps, offset = self.weight[...], self.eps, self.offset
         if numerics.ordered:
-            return rms_norm(x, self.gain(), eps=self.eps, dtype=read_as, kernels=numerics.kernels)
-        return xla.rms_norm(x, self.gain(), eps=self.eps, dtype=jnp.float32)
+            return rms_norm(x, weight, eps=eps, offset=offset, dtype=read_as, kernels=numerics.kernels)
+        return xla.rms_norm(x, weight, eps=eps, offset=offset, dtype=jnp.float32)
 
-    def for_products(self, x: Float[Array, "lines width"], numerics: Numerics, *, eight_bits: bool) -> Normed:
-        if eight_bits and numerics.runs_kernels and x.shape[1] % GROUP == 0:
-            return Normed(
-                *rms_norm_and_round(x, self.gain(), eps=self.eps, dtype=numerics.dtype, kernels=numerics.kernels)
-            )
-        return Normed(self(x, numerics, read_as=numerics.dtype))
+    def for_products(self, x: Float[Array, "lines width"], numerics: Numerics, *, narrow: bool, wide: bool) -> Normed:
+        """The products read it in 8 bits, or in more, or both. XLA drops what nothing reads, but not half a kernel."""
+        apart = self(x, numerics, read_as=numerics.dtype)
+        if not narrow or not numerics.runs_kernels or x.shape[1] % GROUP:
+            return Normed(apart)
+        together, rounded = rms_norm_and_round(
+            x,
+            self.weight[...],
+            eps=self.eps,
+            offset=self.offset,
+            dtype=numerics.dtype,
+            keeps_wide=wide,
+            kernels=numerics.kernels,
+        )
+        return Normed(apart if together is None else together, rounded)
 
 
 class LayerNorm(nnx.Module):

@@ -155,9 +155,11 @@ def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
     """
     chosen = _added_and_gated(x, weight, kernels=kernels)
     if isinstance(weight, Scaled):
-        gain = jnp.ones(x.shape[1], jnp.float32)
-        wide, narrow = rms_norm_and_round(x.astype(jnp.float32), gain, eps=1e-6, dtype=x.dtype, kernels=kernels)
-        chosen += [wide, *matrix_products(wide, [weight], None, narrow, kernels=kernels)]
+        operands = x.astype(jnp.float32), jnp.zeros(x.shape[1], jnp.float32)
+        norm = partial(rms_norm_and_round, *operands, eps=1e-6, offset=1.0, dtype=x.dtype, kernels=kernels)
+        (wide, narrow), (_, alone) = norm(), norm(keeps_wide=False)
+        assert wide is not None
+        chosen += [wide, *(matrix_products(wide, [weight], None, one, kernels=kernels) for one in (narrow, alone))]
     if kernels == "xla":
         return [*chosen, *(matrix_products(x, [weight], gated=gated, kernels=kernels) for gated in (False, True)), 0]
 

@@ -11,9 +11,10 @@ def rms_norm(
     gain: Float[Array, " size"],
     *,
     eps: float,
+    offset: float = 0.0,
     dtype: DTypeLike,
     static_bounds: bool = False,
 ) -> Float[Array, "*batch size"]:
     """There is no loop, so `static_bounds` changes nothing."""
     x = x.astype(jnp.float32)
-    return (x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain).astype(dtype)
+    return (x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * (offset + gain)).astype(dtype)

@@ -116,24 +116,29 @@ def test_the_norm_matches_float64(kernels, shape):
     rng = np.random.default_rng(0)
     x, gain = rng.standard_normal(shape, np.float32), rng.standard_normal(shape[-1], np.float32)
 
-    actual = rms_norm(x, gain, eps=0.1, kernels=kernels)
+    actual = rms_norm(x, gain, eps=0.1, offset=1.0, kernels=kernels)
 
-    expected = x * gain / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 0.1)
+    expected = x * (1 + gain) / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 0.1)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("width", [64, 2560])
+@pytest.mark.parametrize(("width", "keeps_wide"), [(64, True), (2560, False)])
 @pytest.mark.costly
-def test_a_norm_that_also_rounds_gives_the_same_product_and_slope_as_the_two_apart(kernels, width):
+def test_a_norm_that_also_rounds_gives_the_same_product_and_slope_as_the_two_apart(kernels, width, keeps_wide):
     x, weight = product_operands(5, width, 24, "float32")
     gain, weights = weight[:, 0] + 1, [scaled_weight(jnp.asarray(weight))]
 
+    def normed(x):
+        return rms_norm(x, gain, eps=0.1, dtype="bfloat16", kernels="xla")
+
     def together(x):
-        wide, narrow = rms_norm_and_round(x, gain, eps=0.1, dtype="bfloat16", kernels=kernels)
-        return matrix_products(wide, weights, None, narrow, kernels=kernels)[0]
+        options = {"eps": 0.1, "offset": 1.0, "dtype": "bfloat16", "keeps_wide": keeps_wide}
+        wide, narrow = rms_norm_and_round(x, gain - 1, kernels=kernels, **options)
+        assert (wide is not None) == keeps_wide
+        return matrix_products(wide if keeps_wide else normed(x), weights, None, narrow, kernels=kernels)[0]
 
     def apart(x):
-        return matrix_products(rms_norm(x, gain, eps=0.1, dtype="bfloat16", kernels="xla"), weights, kernels="xla")[0]
+        return matrix_products(normed(x), weights, kernels="xla")[0]
 
     np.testing.assert_allclose(jax.jit(together)(x), jax.jit(apart)(x), atol=0.002)
     slopes = [jax.jit(jax.grad(lambda x, way=way: way(x).sum()))(x) for way in (together, apart)]
