@@ -231,11 +231,11 @@ class Engine:
         return len(self._flights) < self.tuning.packs_in_flight and not suspect
 
     def _compile_for(self, jobs: Sequence[Job]) -> None:
-        """If the jobs would have filled a larger bucket than any that is compiled, start compiling that."""
-        if (usable := self._planner.buckets.budget) < self.buckets.budget:
+        """If the jobs would have filled a bucket that warming left out, start compiling that."""
+        if self.sizes.deferred:
             tokens = self._flights[-1].tokens.total() + sum(job.remaining_tokens for job in jobs if job.waiting)
-            if tokens > usable:
-                self.sizes.compile_later(self.buckets.fitting(min(tokens, self.buckets.budget)))
+            if (bucket := self.buckets.fitting(min(tokens, self.buckets.budget))) in self.sizes.deferred:
+                self.sizes.compile_later(bucket)
 
     def _take_slow_step(self) -> None:
         self._packed_last = False

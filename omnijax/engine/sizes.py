@@ -16,6 +16,10 @@ class Sizes:
         self.buckets, self.executor = buckets, executor
         self.missing: set[int] = set()
         """Packs are padded or cut to other buckets, until these are compiled."""
+        self.warmed = 0
+        """This is the largest bucket of any warm-up so far."""
+        self.deferred: set[int] = set()
+        """These missing buckets are compiled only once a job would fill them."""
         self._started: dict[int | HeadSize, Future[None]] = {}
 
     @property
@@ -28,6 +32,10 @@ class Sizes:
 
     def empty_pack(self, bucket: int) -> Layout:
         return lay_out(Arrangement({}, Reservation(), self.executor.decoders.config, self.buckets), bucket)
+
+    def defer_the_unwarmed(self) -> None:
+        self.deferred = {size for size in self.buckets.usual if size > self.warmed and size not in self._started}
+        self.missing.update(self.deferred)
 
     def compile_later(self, size: int | HeadSize) -> Future[None]:
         """Start compiling a bucket, or a size of the row head, unless that has begun already."""
@@ -48,3 +56,4 @@ class Sizes:
         for adapter in self.executor.decoders:
             self.executor.compile(adapter, self.empty_pack(bucket))
         self.missing.discard(bucket)
+        self.deferred.discard(bucket)

@@ -57,15 +57,16 @@ class WarmUp:
         with _without_collecting(), ThreadPoolExecutor(self._threads) as threads:
             list(threads.map(_Program.run, [program for program in programs if program not in self._left]))
         self._compile_readout()
+        engine.sizes.warmed = max(engine.sizes.warmed, self.largest)
         for program in self._left:
             program.compiling.add(program.bucket)
 
     def go_on_in_background(self) -> None:
         """Compile the finer buckets now, and leave those above the warmed ones until a job needs them."""
         engine = self._engine
-        engine.sizes.missing.update(size for size in engine.buckets.usual if size > self.largest)
+        engine.sizes.defer_the_unwarmed()
         for encoder in engine.executor.encoders.values():
-            encoder.quick_tokens = min(encoder.quick_tokens, self.largest)
+            encoder.quick_tokens = min(encoder.quick_tokens, engine.sizes.warmed)
         self._background = ThreadPoolExecutor(max(self._threads // 2, 1), "omnijax-compile")
         self._pending = [self._background.submit(_compile_and_use, program) for program in self._left]
         if self._left:

@@ -105,3 +105,33 @@ def test_no_picture_is_left_to_the_background_in_exact_mode_and_nothing_with_one
 
     assert (set(compiled), running.sizes.missing) == ({128, 192, 256} - left, left)
     assert not running.executor.encoders[None].compiling
+
+
+def warm_the_smallest(running):
+    warming = WarmUp(running, 1, threads=1)
+    warming.run()
+    complete(warming)
+
+
+def test_a_smaller_warm_up_takes_nothing_out_of_use_that_a_larger_one_compiled():
+    running = gpu_engine(ONE_LAYER)
+    WarmUp(running, 128, threads=1).run()
+
+    warm_the_smallest(running)
+
+    assert running.sizes.usable == running.buckets
+    assert not running.executor.encoders[None].is_slow(picture((11, 11), 1))
+
+
+def test_a_bucket_compiles_on_demand_even_after_a_larger_one_has_and_then_stays_in_use():
+    running = gpu_engine(ONE_LAYER, usual=(64, 128, 256))
+    warm_the_smallest(running)
+    running.sizes.compile_later(256).result()
+    assert running.sizes.usable.usual == (64, 256)
+
+    run(running, [row(text(120, 0))])
+    wait_until(lambda: not running.sizes.compiling, 300)
+
+    assert running.sizes.usable == running.buckets
+    warm_the_smallest(running)
+    assert running.sizes.usable == running.buckets
