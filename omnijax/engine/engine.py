@@ -232,9 +232,10 @@ class Engine:
 
     def _compile_for(self, jobs: Sequence[Job]) -> None:
         """If the jobs would have filled a bucket that warming left out, start compiling that."""
-        if self.sizes.deferred:
+        if self.sizes.missing:
             tokens = self._flights[-1].tokens.total() + sum(job.remaining_tokens for job in jobs if job.waiting)
-            if (bucket := self.buckets.fitting(min(tokens, self.buckets.budget))) in self.sizes.deferred:
+            bucket = self.buckets.fitting(min(tokens, self.buckets.budget))
+            if bucket > self.sizes.warmed and bucket in self.sizes.missing:
                 self.sizes.compile_later(bucket)
 
     def _take_slow_step(self) -> None:

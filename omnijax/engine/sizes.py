@@ -17,9 +17,7 @@ class Sizes:
         self.missing: set[int] = set()
         """Packs are padded or cut to other buckets, until these are compiled."""
         self.warmed = 0
-        """This is the largest bucket of any warm-up so far."""
-        self.deferred: set[int] = set()
-        """These missing buckets are compiled only once a job would fill them."""
+        """This is the largest bucket of any warm-up so far. A larger one is compiled only once a job would fill it."""
         self._started: dict[int | HeadSize, Future[None]] = {}
 
     @property
@@ -34,8 +32,7 @@ class Sizes:
         return lay_out(Arrangement({}, Reservation(), self.executor.decoders.config, self.buckets), bucket)
 
     def defer_the_unwarmed(self) -> None:
-        self.deferred = {size for size in self.buckets.usual if size > self.warmed and size not in self._started}
-        self.missing.update(self.deferred)
+        self.missing.update(size for size in self.buckets.usual if size > self.warmed and size not in self._started)
 
     def compile_later(self, size: int | HeadSize) -> Future[None]:
         """Start compiling a bucket, or a size of the row head, unless that has begun already."""
@@ -56,4 +53,3 @@ class Sizes:
         for adapter in self.executor.decoders:
             self.executor.compile(adapter, self.empty_pack(bucket))
         self.missing.discard(bucket)
-        self.deferred.discard(bucket)

@@ -30,6 +30,7 @@ class _Program(NamedTuple):
 
     def run(self) -> None:
         self.compile(self.bucket)
+        self.compiling.discard(self.bucket)
 
 
 class WarmUp:
@@ -126,8 +127,6 @@ def _compile_and_use(program: _Program) -> None:
         program.run()
     except Exception:
         logger.exception("the bucket of %d could not be compiled, so a larger one stands in for it", program.bucket)
-    else:
-        program.compiling.discard(program.bucket)
 
 
 def _announce_end(compilations: list[Future[None]]) -> None:

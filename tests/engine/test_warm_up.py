@@ -135,3 +135,14 @@ def test_a_bucket_compiles_on_demand_even_after_a_larger_one_has_and_then_stays_
     assert running.sizes.usable == running.buckets
     warm_the_smallest(running)
     assert running.sizes.usable == running.buckets
+
+
+def test_a_larger_warm_up_brings_into_use_what_a_smaller_one_left_out():
+    running = gpu_engine(ONE_LAYER)
+    warm_the_smallest(running)
+
+    warming = WarmUp(running, 128, threads=1)
+    warming.run()
+    complete(warming)
+
+    assert running.sizes.usable == running.buckets
