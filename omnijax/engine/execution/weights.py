@@ -150,18 +150,17 @@ class _Base:
                 joined = jax.block_until_ready(_join([part.operand() for part in apart[0].alike()]))
                 for module in twins:
                     module.join(joined)
-        self._transpose(lambda matrix: type(matrix) is nnx.Param and wants_transposed(matrix.get_value(), kernels))
+        self._transpose(nnx.Param, TransposedParam, lambda matrix: wants_transposed(matrix, kernels))
 
-    def _transpose(self, wanted: Callable[[Any], bool]) -> None:
-        """Turn each of the wanted matrices the other way round."""
+    def _transpose(self, old: type, new: type, wanted: Callable[[Array], bool] = lambda _: True) -> None:
+        """Turn each wanted matrix that is held as `old` the other way round, and hold it as `new`."""
         for kind, name in ((SharedInput, "joined"), (Linear, "weight")):
             for twins in self._twins(kind):
-                for matrix in [*filter(wanted, (getattr(module, name) for module in twins))][:1]:
-                    turned = _transposed(matrix.get_value()).block_until_ready()
+                left = [held.get_value() for module in twins if type(held := getattr(module, name)) is old]
+                if left and wanted(left[0]):
+                    turned = _transposed(left[0]).block_until_ready()
                     for module in twins:
-                        setattr(
-                            module, name, (nnx.Param if type(matrix) is TransposedParam else TransposedParam)(turned)
-                        )
+                        setattr(module, name, new(turned))
 
     def _merge(self, linear: Linear, lora: Lora) -> None:
         """Rounding cannot be undone, so the base's own matrix moves to the host."""
@@ -173,7 +172,7 @@ class _Base:
         if not self._arranged:
             return
         self._weights.clear()
-        self._transpose(lambda matrix: type(matrix) is TransposedParam)
+        self._transpose(TransposedParam, nnx.Param)
         for twins in self._twins(SharedInput):
             if joined := [module for module in twins if module.joined is not None]:
                 widths = tuple(part.outputs for part in joined[0].alike())
