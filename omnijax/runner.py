@@ -158,6 +158,8 @@ class Runner:
         return warming.largest
 
     def stop_compiling(self) -> None:
+        """Call it once no job is left. It starts no further compilation, but cannot interrupt one under way."""
+        self.engine.sizes.stop_compiling()
         if self._warming:
             self._warming.stop()
 

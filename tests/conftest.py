@@ -38,6 +38,14 @@ def room_for_programs():
     make_room_for_programs()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def compiler_at_rest():
+    """A compilation that another file's server has left under way would add to this file's counts."""
+    from omnijax.engine.execution.compiling import in_background
+
+    in_background(int).result()
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """Each family's tiny checkpoint, written once. Do not change its files."""

@@ -44,6 +44,10 @@ class Sizes:
             )
         return self._started[size]
 
+    def stop_compiling(self) -> None:
+        """Drop the sizes that still wait for their turn. A job that needs one later starts it again."""
+        self._started = {size: future for size, future in self._started.items() if not future.cancel()}
+
     def compile_head(self, size: HeadSize) -> None:
         executor = self.executor
         assert executor.scorer

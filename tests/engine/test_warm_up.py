@@ -1,5 +1,6 @@
 """A server is ready once its first buckets are compiled, and the finer ones follow in the background."""
 
+import threading
 from dataclasses import replace
 
 import jax
@@ -7,7 +8,9 @@ import pytest
 
 from omnijax.engine.execution.compiling import in_background
 from omnijax.engine.warm_up import WarmUp
+from omnijax.runner import Runner
 from omnijax.runtime.compilation import compilations
+from omnijax.settings import Settings
 from tests.engine.models import LLAMA, assert_right, decoder, gpu_engine, picture, row, run, text
 from tests.serving.hosting import wait_until
 
@@ -37,9 +40,7 @@ def complete(warming):
 
 @pytest.mark.costly
 def test_no_request_waits_for_the_compiler_while_finer_buckets_come_into_use():
-    # What other tests have compiled, or have left compiling, must not count.
-    in_background(int).result()
-    jax.clear_caches()
+    jax.clear_caches()  # What other tests have compiled must not count.
     running, warming = ready_engine()
     tower = running.executor.encoders[None]
     picks = tuple((29, token) for token in range(300))
@@ -146,3 +147,30 @@ def test_a_larger_warm_up_brings_into_use_what_a_smaller_one_left_out():
     complete(warming)
 
     assert running.sizes.usable == running.buckets
+
+
+def test_stopping_drops_the_buckets_that_wait_for_the_compiler_until_they_are_wanted_again(tiny_folder, monkeypatch):
+    runner, compiled = Runner.open(Settings(tiny_folder("open-jev"), cache_mb=1)), []
+    begun, may_end = threading.Event(), threading.Event()
+    sizes, (first, second, third) = runner.engine.sizes, runner.engine.buckets.usual[:3]
+
+    def compile_slowly(_, layout):
+        begun.set()
+        may_end.wait(60)
+        compiled.append(len(layout.pack.tokens))
+
+    monkeypatch.setattr(runner.engine.executor, "compile", compile_slowly)
+    sizes.defer_the_unwarmed()
+    for bucket in (first, second, third):
+        sizes.compile_later(bucket)
+    begun.wait(60)
+
+    runner.stop_compiling()
+
+    assert runner.compiling
+    may_end.set()
+    in_background(int).result()
+    assert (compiled, runner.compiling) == ([first], False)
+    sizes.compile_later(third).result()
+    assert compiled == [first, third]
+    assert sizes.usable.usual == (first, third)
