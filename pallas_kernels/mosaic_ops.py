@@ -14,13 +14,13 @@ from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int
 
+from pallas_kernels.tiles import SIDE
+
 plgpu: Any = mosaic_gpu
 """These kernels need jax 0.11.2, whose signatures differ from those of the jax that types are checked with."""
 Ref = Any
 """A kernel sees an array in device memory or in shared memory as this."""
 
-SIDE = 64
-"""A product has this many rows, and a line of this many 16-bit numbers spans the banks of shared memory."""
 PATTERN = 8
 """The order of the banks repeats after this many lines."""
 _BANKS = plgpu.SwizzleTransform(2 * SIDE)

@@ -16,6 +16,8 @@ LARGEST_HEAD = 256
 LARGEST_DELTA_KEY = 128
 LARGEST_CHUNK = 64
 MOSAIC_JAX = (0, 11, 2)
+SIDE = 64
+"""Mosaic's products have this many rows, and a line of this many 16-bit numbers spans the banks of shared memory."""
 SHORT_PACK = 1024
 LONG_PACK = 1536
 """From this many tokens, blocks of 128 queries fill a Hopper GPU, and read each key half as often."""

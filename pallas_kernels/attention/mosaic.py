@@ -17,7 +17,6 @@ from msgspec import structs
 
 from pallas_kernels.attention.visits import OWN_MASKED, OWN_WHOLE, STORED_MASKED, STORED_WHOLE, plan_visits
 from pallas_kernels.mosaic_ops import (
-    SIDE,
     Queue,
     Ref,
     Sum,
@@ -32,7 +31,7 @@ from pallas_kernels.mosaic_ops import (
     tiles_of,
 )
 from pallas_kernels.tables import PAGE_SIZE, KeyRanges, Pages, Table
-from pallas_kernels.tiles import MosaicAttentionTiles
+from pallas_kernels.tiles import SIDE, MosaicAttentionTiles
 
 FLOOR = -1e30  # It is finite, so that a query which has seen no key yet subtracts no infinity.
 

@@ -16,7 +16,6 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.delta_rule.solved import Solved
 from pallas_kernels.mosaic_ops import (
-    SIDE,
     Queue,
     Ref,
     Square,
@@ -35,7 +34,7 @@ from pallas_kernels.mosaic_ops import (
     touch,
 )
 from pallas_kernels.tables import NO_SLOT, ChunkTable
-from pallas_kernels.tiles import MosaicScanTiles
+from pallas_kernels.tiles import SIDE, MosaicScanTiles
 
 State = list[Float[Array, "columns keys"]]
 """A program holds `SIDE` columns of one head's state, as a square for each `SIDE` of its rows."""

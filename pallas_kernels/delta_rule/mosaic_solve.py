@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.delta_rule.solved import Solved
 from pallas_kernels.mosaic_ops import (
-    SIDE,
     Ref,
     Square,
     Sum,
@@ -25,7 +24,7 @@ from pallas_kernels.mosaic_ops import (
     touch,
 )
 from pallas_kernels.tables import ChunkTable
-from pallas_kernels.tiles import MosaicSolveTiles
+from pallas_kernels.tiles import SIDE, MosaicSolveTiles
 
 FORGOTTEN = -32.0
 """A chunk's sum of log decays above this keeps more bits in float32 than the results have in float16."""

@@ -10,14 +10,13 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.matrix_product.operands import Scaled, Transposed, dtype_of, outputs_of
 from pallas_kernels.matrix_product.tiles import (
-    SIDE,
     MosaicProductTiles,
     ProductTiles,
     mosaic_candidates,
     mosaic_takes,
     triton_tiles,
 )
-from pallas_kernels.tiles import has_mosaic, target_generation
+from pallas_kernels.tiles import SIDE, has_mosaic, target_generation
 
 
 @partial(jax.jit, static_argnames=["dtype", "gated", "interpret", "mosaic", "tiles"])

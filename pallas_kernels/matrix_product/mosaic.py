@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.matrix_product.operands import Scaled, Transposed, outputs_of
 from pallas_kernels.matrix_product.tiles import CORES, LINE_BYTES, MosaicProductTiles
-from pallas_kernels.mosaic_ops import SIDE, Queue, Ref, divide_registers, launch, load_along, plgpu, spread, tiles_of
+from pallas_kernels.mosaic_ops import Queue, Ref, divide_registers, launch, load_along, plgpu, spread, tiles_of
+from pallas_kernels.tiles import SIDE
 
 LEAVING = 2
 """So many pieces of a thread's result can be on their way to memory at once."""

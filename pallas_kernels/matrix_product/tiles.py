@@ -4,10 +4,9 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from pallas_kernels.tiles import Generation
+from pallas_kernels.tiles import SIDE, Generation
 
 CORES: dict[Generation, int] = {"ada": 58, "ampere": 108, "hopper": 132}
-SIDE = 64
 FASTER_ADDING = range(320, 2048)
 """With so many lines, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
 LEAST_WORK = 2**31
