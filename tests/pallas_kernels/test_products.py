@@ -166,7 +166,7 @@ def test_an_ordered_sum_is_right_and_the_same_beside_any_other_lines(count):
         (False, (2, 96), "plain", 128, 224),
     ],
 )
-def test_rounds_of_mosaic_s_tiles_that_overhang_give_what_xla_does(
+def test_several_rounds_of_mosaic_s_tiles_that_overhang_give_what_xla_does(
     kernels, usual, monkeypatch, narrow, tiles, way, lines, outputs
 ):
     if usual is None:
