@@ -33,7 +33,7 @@ from pallas_kernels.check.samples import (
 from pallas_kernels.delta_rule.gpu import delta_rule
 from pallas_kernels.experts.api import routed_mlp
 from pallas_kernels.matrix_product import gpu as product
-from pallas_kernels.matrix_product.api import matrix_products
+from pallas_kernels.matrix_product.api import matrix_products, runs_mosaic
 from pallas_kernels.matrix_product.eight_bits import scaled_weight
 from pallas_kernels.matrix_product.operands import Scaled, Transposed, outputs_of, plain
 from pallas_kernels.matrix_product.tiles import MosaicProductTiles, all_triton_tiles
@@ -42,7 +42,7 @@ from pallas_kernels.rotary_heads import operands as rotary
 from pallas_kernels.rotary_heads.api import rotary_heads
 from pallas_kernels.short_conv.api import short_conv
 from pallas_kernels.short_conv.operands import Heads
-from pallas_kernels.tiles import has_mosaic, on_mosaic, target_generation
+from pallas_kernels.tiles import on_mosaic, target_generation
 from pallas_kernels.tuned import choices_for
 
 # This tree has whole and ragged tiles of both origins, a bidirectional span, branches, and NaN padding.
@@ -167,12 +167,12 @@ def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
         run = partial(product.matrix_products, dtype=jnp.float32, interpret=kernels == "interpret", tiles=tiles)
         return [run(x, [weight], None, gated=gated)[0] for gated in (False, True)]
 
-    generation, element_bytes = target_generation(), 1 if isinstance(weight, Scaled) else x.dtype.itemsize
-    every = all_triton_tiles(generation, element_bytes)
+    element_bytes = 1 if isinstance(weight, Scaled) else x.dtype.itemsize
+    every = all_triton_tiles(target_generation(), element_bytes)
     first, *others = map(multiply, every)
     others += [multiply(every[0], plain(weight))] if isinstance(weight, Transposed) else []
     pairs = [pair for own in others for pair in zip(own, first, strict=True)]
-    if kernels in ("auto", "pallas") and element_bytes <= 2 and has_mosaic(generation):
+    if element_bytes <= 2 and runs_mosaic(kernels):
         one, other = map(multiply, MOSAIC_PRODUCT_TILES)
         pairs += [(one[0], first[0]), *zip(one, other, strict=True)]
     return [*chosen, *first, sum(jnp.sum(one != other) for one, other in pairs)]

@@ -43,15 +43,15 @@ def matrix_products(
 
 def wants_transposed(weight: Float[Array, "inputs outputs"], kernels: Kernels) -> bool:
     """Say whether the kernel that runs here would take this weight as a `Transposed` one."""
-    return weight.dtype == jnp.bfloat16 and mosaic_takes(*weight.shape, 2) and _runs_mosaic(kernels)
+    return weight.dtype == jnp.bfloat16 and mosaic_takes(*weight.shape, 2) and runs_mosaic(kernels)
 
 
 def beats_the_library(lines: int, weight: Weight, kernels: Kernels, *, gated: bool) -> bool:
     """Say whether a product in bfloat16 is faster here than the library's: a gated one, or else one that is added."""
-    if not isinstance(weight, Transposed) or lines * weight.values.size < LEAST_WORK or not _runs_mosaic(kernels):
+    if not isinstance(weight, Transposed) or lines * weight.values.size < LEAST_WORK or not runs_mosaic(kernels):
         return False
     return gated or lines in FASTER_ADDING
 
 
-def _runs_mosaic(kernels: Kernels) -> bool:
+def runs_mosaic(kernels: Kernels) -> bool:
     return kernels in ("auto", "pallas") and has_mosaic(target_generation())
