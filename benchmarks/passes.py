@@ -20,13 +20,15 @@ import numpy as np
 from benchmarks.measuring import Log, alternate, medians, parser, positive, random_tokens, row_of, run_rows, time_cold
 from omnijax.engine.engine import Engine
 from omnijax.engine.rows import Row
-from omnijax.runtime.hardware import usable_cores
+from omnijax.runtime.cores import usable_cores
 from omnijax.settings import Settings
 from omnijax.synthetic.models import RANDOM_SHAPES
 from serving.bench.contenders import open_runner
 from serving.bench.requests import read_lengths
 
 MODES: dict[str, dict[str, Any]] = {"default": {}, "exact": {"exact": True}, "int8": {"quantize": "int8"}}
+IN_A_TURN = 20
+"""A GPU's clock follows its recent power draw, so a mode with one row a turn would run at the others' speed."""
 KINDS = {
     "products": ("nvjet", "gemm", "matrix_product"),
     "rounding to 8 bits": ("round_lines",),
@@ -73,7 +75,7 @@ def profile(engine: Engine, row: Row) -> tuple[dict[str, float], int]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    flags = parser(__doc__, rounds=15)
+    flags = parser(__doc__, rounds=7)
     flags.add_argument("--shape", choices=list(RANDOM_SHAPES), default="4b")
     flags.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES))
     flags.add_argument("--lengths", nargs="*", type=positive, default=[128, 1024, 2048], help="the tokens in each row")
@@ -86,7 +88,7 @@ def main(arguments: list[str] | None = None) -> None:
     cases |= {"traffic": chosen.lengths_file} if chosen.lengths_file else {}
     compile_for([*engines.values()], [length for lengths in cases.values() for length in lengths])
     for case, lengths in cases.items():
-        rows = [row_of(random_tokens(rng, length)) for length in lengths]
+        rows = [row_of(random_tokens(rng, length)) for length in lengths * (IN_A_TURN if len(lengths) == 1 else 1)]
         contenders = {mode: partial(time_rows, engine, rows) for mode, engine in engines.items()}
         for engine in engines.values():
             # A GPU records a program's command buffer in its second run.
@@ -97,7 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
             f"; {mode} {1000 * middle[mode]:.2f} ms, {middle[mode] / middle[first]:.2f} ×" for mode in chosen.modes[1:]
         )
         log(case, f"{first} {1000 * middle[first]:.2f} ms{''.join(ratios)}", seconds=seconds)
-        for mode, engine in engines.items() if chosen.profile and len(rows) == 1 else ():
+        for mode, engine in engines.items() if chosen.profile and len(lengths) == 1 else ():
             kinds, count = profile(engine, rows[0])
             parts = "".join(f"; {kind} {own:.2f}" for kind, own in kinds.items())
             log(f"{case}-{mode}-profile", f"{sum(kinds.values()):.2f} ms in {count} kernels{parts}", milliseconds=kinds)

@@ -16,7 +16,8 @@ from omnijax.loading import load_model
 from omnijax.protocol.answers import Response
 from omnijax.runtime.allocator import keep_freed_memory, use_one_heap
 from omnijax.runtime.compilation import compilations, make_room_for_programs, use_compilation_cache
-from omnijax.runtime.hardware import Hardware, usable_cores
+from omnijax.runtime.cores import usable_cores
+from omnijax.runtime.hardware import Hardware
 from omnijax.saving import check_calibrations, fingerprint
 from omnijax.settings import Settings
 from omnijax.turns import Turns
@@ -94,6 +95,10 @@ class Runner:
     @property
     def gathering(self) -> bool:
         return self.engine.gathering
+
+    @property
+    def waiting(self) -> bool:
+        return self.engine.waiting
 
     @property
     def compiling(self) -> bool:

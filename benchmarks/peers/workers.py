@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.measuring import LABELS, Log, random_tokens
 from omnijax.runtime.allocator import KEPT_BYTES
-from omnijax.runtime.hardware import usable_cores
+from omnijax.runtime.cores import usable_cores
 
 KEPT_HEAP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)}
 """`omnijax.runtime.allocator` does the same for us."""

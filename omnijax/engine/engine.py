@@ -97,9 +97,15 @@ class Engine:
         if not 0 < len(self._flights) < self.tuning.packs_in_flight:
             return False
         flight = self._flights[-1]
-        if len(flight.tokens) < 2 or isinstance(flight.outcome, Exception) or flight.outcome.is_ready():
+        if len(flight.tokens) < 2 or not flight.running:
             return False
         return 2 * sum(job.remaining_tokens for job in self._jobs if job.waiting) < flight.tokens.total()
+
+    @property
+    def waiting(self) -> bool:
+        """Say whether there is nothing to launch or to collect until the device has ended a pack."""
+        launched = all(job.launched and not (job.waiting or job.entering) for job in self._jobs)
+        return launched and bool(self._flights) and self._flights[0].running
 
     @property
     def cache_bytes(self) -> int:

@@ -33,6 +33,10 @@ class Flight:
     def jobs(self) -> set[Job]:
         return {*self.tokens, *(share.job for share in self.plan.layout.wants.shares), *(t.job for t in self.finishes)}
 
+    @property
+    def running(self) -> bool:
+        return not isinstance(self.outcome, Exception) and not self.outcome.is_ready()
+
     def book(self) -> None:
         """Mark what it computes as taken, so that no other pack is planned for that."""
         for node, payer in self.plan.layout.chosen.items():

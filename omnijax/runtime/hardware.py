@@ -72,11 +72,6 @@ class Hardware:
         return 1 << max(int(CACHE_SHARE * free).bit_length() - 1, 0)
 
 
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-
-
 def _kernel_cases(settings: Settings, decoder: DecoderConfig, vision: VisionConfig | None) -> list[Case]:
     """Every GPU that can run the kernels has bfloat16, so that is what `auto` means here."""
     numerics = Numerics("float32" if settings.dtype == "float32" else "bfloat16")

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from omnijax import __version__
-from omnijax.runtime.hardware import usable_cores
+from omnijax.runtime.cores import usable_cores
 
 
 def describe_machine() -> dict[str, str]:

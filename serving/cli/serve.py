@@ -13,6 +13,7 @@ def serve(
     *,
     host: Annotated[str, SERVER] = "127.0.0.1",
     port: Annotated[int, SERVER, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
+    spin: Annotated[bool, SERVER] = True,
     server: Annotated[ServerFlags, SERVER] = DEFAULT_SERVER_FLAGS,
     flags: ModelFlags = DEFAULT_FLAGS,
 ) -> None:
@@ -24,9 +25,11 @@ def serve(
         The address to listen on. 0.0.0.0 opens the server to the network.
     port
         0 takes a free port, and logs it.
+    spin
+        On a GPU, answer a lone request sooner, by keeping two cores busy for 50 ms from its arrival.
     """
     settings = flags.settings()
-    options = replace(server.options(settings), engine_process=may_use_a_gpu())
+    options = replace(server.options(settings), engine_process=may_use_a_gpu(), spin=spin)
     # The engine's process imports jax while this one imports Litestar.
     child = Child() if options.engine_process else None
 

@@ -40,6 +40,7 @@ from serving.http.interpreter import tune_interpreter
 from serving.http.logs import log_to_stderr
 from serving.http.preparing import lane_for
 from serving.http.scheduler import Scheduler, Submission
+from serving.http.spinning import Spinner
 
 READ_BYTES = 2**20
 IDLE_REPORT_SECONDS = 1
@@ -60,6 +61,7 @@ class SocketScheduler(Scheduler):
         (opening,) = self._receive(None)
         assert isinstance(opening, Open)
         super().__init__(partial(Fleet.open, opening.settings, opening.options.added_models), opening.options)
+        self._spinner = Spinner(wanted=opening.options.spin)
         self.started.add_done_callback(self._announce_start)
 
     def _announce_models(self, catalogue: Catalogue) -> None:
@@ -72,6 +74,8 @@ class SocketScheduler(Scheduler):
 
     def _take(self, seconds: float | None) -> list[Submission | None]:
         self._report()
+        if fleet := self._fleet:
+            self._spinner.spin_while(lambda: fleet.waiting and not self._readable.poll(0))
         orders = self._receive(IDLE_REPORT_SECONDS if seconds is None else seconds)
         if seconds is None and not orders and self._fleet:
             self._send(Report([], self._fleet.counters()))
@@ -89,6 +93,10 @@ class SocketScheduler(Scheduler):
             if withdrawn := self._open.get(order.number):
                 withdrawn.response.cancel()
             return None
+        if self._open:
+            self._spinner.end()
+        else:
+            self._spinner.begin()
         if isinstance(order.job, RawRequest):
             return self._prepare(order.number, order.job)
         submission = self._open[order.number] = Submission(Decision.of_job(order.job), order.model)

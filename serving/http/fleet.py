@@ -34,6 +34,11 @@ class Fleet:
         return self.busy and all(runner.gathering for runner in self.runners if runner.busy)
 
     @property
+    def waiting(self) -> bool:
+        """Say whether no model has anything to do until a request comes or a pack ends."""
+        return all(runner.waiting for runner in self.runners if runner.busy)
+
+    @property
     def compiling(self) -> bool:
         return any(runner.compiling for runner in self.runners)
 

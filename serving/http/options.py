@@ -27,6 +27,8 @@ class ServerOptions:
     """Each key is a further name for the model that its value names. None stands for the first model."""
     cors_origins: tuple[str, ...] = ()
     """Pages from these origins may call the server from a browser."""
+    spin: bool = True
+    """If this is true, a server with an engine process keeps two cores awake around a lone request."""
 
     @property
     def max_queue_bytes(self) -> int:

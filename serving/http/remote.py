@@ -14,10 +14,23 @@ from typing import TYPE_CHECKING, Any
 from omnijax.errors import OmnijaxError
 from omnijax.settings import Settings
 from serving.http.catalogue import Catalogue
-from serving.http.channel import Answered, Done, Loaded, Open, Order, RawRequest, Ready, Report, Unframer, frame
+from serving.http.channel import (
+    Answered,
+    DeclinedError,
+    Done,
+    Loaded,
+    Open,
+    Order,
+    RawRequest,
+    Ready,
+    Report,
+    Unframer,
+    frame,
+)
 from serving.http.child import Child
 from serving.http.options import ServerOptions
 from serving.http.scheduler import Dispatcher, Submission
+from serving.http.spinning import Spinner
 
 if TYPE_CHECKING:
     from omnijax.decision import Decision
@@ -39,7 +52,7 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
         self._opening = Open(settings, replace(options, api_keys=()))
         self._unframer, self._numbers = Unframer(), count()
         self._open: dict[int, Submission] = {}
-        self._child = child
+        self._child, self._spinner = child, Spinner(wanted=options.spin)
 
     @property
     def alive(self) -> bool:
@@ -69,9 +82,13 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
     def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
         # Exact mode keeps to one way, since a large head would run on the GPU there, and on the CPU here.
         if self._open or len(request.data) > RAW_BYTES or self._opening.settings.exact:
+            # The threads that prepare this request need the GIL.
+            self._spinner.end()
             return False
         number = next(self._numbers)
         self._write_order(number, submission, frame(Order(number, request)))
+        self._spinner.begin()
+        self._spinner.keep_turning(self._loop)
         return True
 
     def connection_made(self, transport: Any) -> None:
@@ -161,6 +178,8 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
             return
         submission.started = submission.started or done.started
         if isinstance(done, Answered):
+            if isinstance(done.outcome, DeclinedError):
+                self._spinner.end()
             submission.submitted = done.submitted
             submission.settle(done.outcome)
             return

@@ -230,3 +230,21 @@ def test_a_store_that_another_thread_loses_costs_no_job_its_answer(running):
     finish(running)
 
     assert_answered(*jobs)
+
+
+def test_the_engine_is_waiting_only_while_a_running_pack_holds_all_of_its_work(running, monkeypatch):
+    monkeypatch.setattr(Pending, "is_ready", lambda _: False)
+    seen = [running.waiting]
+    first = start(running, ask(1))
+    seen.append(running.waiting)
+    running.launch()
+    seen.append(running.waiting)
+    second = start(running, ask(2))
+    seen.append(running.waiting)
+    running.launch()
+    seen.append(running.waiting)
+    monkeypatch.setattr(Pending, "is_ready", lambda _: True)
+
+    assert [*seen, running.waiting] == [False, False, True, False, True, False]
+    finish(running)
+    assert_answered(first, second)

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from omnijax.limits import Limits
 from omnijax.runner import Runner
 from omnijax.settings import Settings
 from serving.bench.timing import answer_difference
+from serving.http import child, spinning
 from serving.http.app import create_app
 from serving.http.channel import Order, Unframer, frame
 from serving.http.options import ServerOptions
@@ -38,6 +39,11 @@ AS_ON_A_GPU = [
     "-c",
     "from serving.cli import main, serve; serve.may_use_a_gpu = lambda: True; main.main()",
 ]
+SPINNING_ENGINE = (
+    sys.executable,
+    "-c",
+    "from serving.http import engine_process, spinning; spinning.LEAST_CORES = 1; engine_process.main()",
+)
 POISON = "~"
 IDLE_OR_BUSY = pytest.mark.parametrize("state", ["idle", "busy"])
 WIDE = {"type": "choice", "instructions": "Which?", "criteria": dict.fromkeys(map(str, range(30)))}
@@ -73,9 +79,12 @@ def settings(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def apart(settings):
-    """A client of one server, and its engine's process."""
-    app = create_app(settings, APART, wait=True)
-    with hosted(app) as client:
+    """A client of one server, and its engine's process. Both spin, however few the cores are."""
+    with pytest.MonkeyPatch.context() as patched, ExitStack() as server:
+        patched.setattr(spinning, "LEAST_CORES", 1)
+        patched.setattr(child, "COMMAND", SPINNING_ENGINE)
+        client = server.enter_context(hosted(app := create_app(settings, APART, wait=True)))
+        patched.undo()
         yield client, psutil.Process(app.state.service.scheduler.engine_pid)
 
 
@@ -173,6 +182,15 @@ def test_a_result_that_is_not_finite_fails_its_own_request_alone(apart, pool, st
     assert (failed.status_code, fine.status_code) == (500, 200)
     assert failed.json()["detail"]["error_type"] == "inference_error"
     assert "not finite" in failed.json()["detail"]["message"]
+
+
+def test_the_engine_s_process_goes_back_to_sleep_after_a_lone_request(apart):
+    client, engine = apart
+
+    client.post(ROUTE, json=body(questions=REFUND)).raise_for_status()
+
+    wait_until(lambda: engine.status() == psutil.STATUS_SLEEPING)
+    assert client.post(ROUTE, json=body("Awake again.", questions=REFUND)).status_code == 200
 
 
 def test_a_bad_request_that_the_engine_s_process_sees_first_is_refused_with_its_path(apart):
