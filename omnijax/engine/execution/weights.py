@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS
 from omnijax.engine.execution.flat import Flat
 from omnijax.model.config import DecoderConfig
-from omnijax.model.decoder import Decoder
+from omnijax.model.decoder import Decoder, DecoderLayer
 from omnijax.model.eight_bits import EightBits
 from omnijax.model.layers import Linear, Lora, SharedInput
 from omnijax.model.matrices import TransposedParam
@@ -49,9 +49,10 @@ class Weights:
     def of(cls, decoder: Decoder, starts: tuple[int, ...], *, join_vectors: bool = False) -> "Weights":
         layers = Flat.each(decoder.layers)
         if join_vectors:  # Joined across layers, they would give each layer kernels of its own to compile.
-            # Only kernels read the scales, and would need a copy of each from a joined vector.
-            scales = [module.scales.get_value() for module in _eight_bits(decoder)]
-            layers = [layer.with_vectors_joined(but=scales) for layer in layers]
+            layers = [
+                flat.with_vectors_joined(but=_read_by_kernels(layer))
+                for flat, layer in zip(layers, decoder.layers, strict=True)
+            ]
         blocks = tuple(Flat.each(layers[start:end] for start, end in pairwise((*starts, len(layers)))))
         ends = decoder.embed_tokens, decoder.norm, None if decoder.config.tied else decoder.lm_head
         return cls(Flat.of(ends), blocks, decoder.output_table, starts)
@@ -193,8 +194,15 @@ class _Base:
         return list(zip(*found, strict=True))
 
 
-def _eight_bits(decoder: Decoder) -> list[EightBits]:
-    return [module for _, module in nnx.iter_modules(decoder) if isinstance(module, EightBits)]
+def _eight_bits(parent: nnx.Module) -> list[EightBits]:
+    return [module for _, module in nnx.iter_modules(parent) if isinstance(module, EightBits)]
+
+
+def _read_by_kernels(layer: DecoderLayer) -> list[Array]:
+    """In 8 bits, kernels read these vectors, and would need a copy of each from a joined one."""
+    scales = [module.scales for module in _eight_bits(layer)]
+    gains = [layer.input_layernorm.weight, layer.post_attention_layernorm.weight] if scales else []
+    return [vector.get_value() for vector in (*scales, *gains)]
 
 
 @jax.jit
