@@ -1,4 +1,4 @@
-"""Tune glibc's allocator for passes on a CPU.
+"""Tune glibc's allocator for passes on a CPU, and for a server's pictures on a GPU.
 
 XLA allocates a pass's scratch memory anew for every call. By default glibc maps a block that large afresh each time,
 and the page faults take a sixth of the pass. Whoever has set the allocator's own variables keeps their choice.
@@ -11,8 +11,9 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8
 KEPT_BYTES = 2**30
+PICTURE_BYTES = 2**25
 THREAD_CACHES = "glibc.malloc.tcache_count=2048"
 RESTARTED = "_OMNIJAX_RESTARTED"
 
@@ -44,16 +45,22 @@ def keep_freed_memory() -> None:
     _set(M_TRIM_THRESHOLD, KEPT_BYTES)
 
 
-def _set(option: int, value: int) -> None:
-    if _ours_to_tune():
+def keep_freed_pictures() -> None:
+    """Beside a GPU, keep a few freed pictures' worth in each heap. Otherwise each picture takes hundreds of faults."""
+    _set(M_MMAP_THRESHOLD, PICTURE_BYTES, on_a_gpu=True)
+    _set(M_TRIM_THRESHOLD, 2 * PICTURE_BYTES, on_a_gpu=True)
+
+
+def _set(option: int, value: int, *, on_a_gpu: bool = False) -> None:
+    if _ours_to_tune(on_a_gpu=on_a_gpu):
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def _ours_to_tune() -> bool:
+def _ours_to_tune(*, on_a_gpu: bool = False) -> bool:
     tunables = os.environ.get("GLIBC_TUNABLES", "").replace(THREAD_CACHES, "")
     tuned = "glibc.malloc" in tunables or any(name.startswith("MALLOC_") for name in os.environ)
     # With a GPU, one heap would only make the host's threads queue.
-    return not tuned and platform.libc_ver()[0] == "glibc" and not may_use_a_gpu()
+    return not tuned and platform.libc_ver()[0] == "glibc" and may_use_a_gpu() == on_a_gpu
 
 
 def may_use_a_gpu() -> bool:

@@ -53,13 +53,13 @@ def test_a_restart_happens_once_loses_nothing_and_leaves_a_user_s_settings_alone
         ({"CUDA_VISIBLE_DEVICES": ""}, True, True, True),
     ],
 )
-def test_the_allocator_is_tuned_only_where_no_gpu_can_be_used(monkeypatch, given, plugin, driver, tuned):
+def test_the_allocator_is_tuned_for_passes_or_else_beside_a_gpu_for_pictures(monkeypatch, given, plugin, driver, tuned):
     calls = []
 
     def library(name):
         if name and not driver:
             raise OSError(name)
-        return SimpleNamespace(mallopt=lambda *_: calls.append("mallopt"))
+        return SimpleNamespace(mallopt=lambda *setting: calls.append(setting))
 
     with monkeypatch.context() as patched:
         patched.setattr(os, "environ", given)
@@ -69,5 +69,6 @@ def test_the_allocator_is_tuned_only_where_no_gpu_can_be_used(monkeypatch, given
         allocator.restart_with_thread_caches()
         allocator.use_one_heap()
         allocator.keep_freed_memory()
+        allocator.keep_freed_pictures()
 
-    assert calls == ["restart", "mallopt", "mallopt", "mallopt"] * tuned
+    assert calls == (["restart", (-8, 1), (-4, 0), (-1, 2**30)] if tuned else [(-3, 2**25), (-1, 2**26)])
