@@ -144,6 +144,10 @@ class VisionBlock(nnx.Module):
         self.norm2 = LayerNorm(config.width)
         self.mlp = VisionMLP(config, dtype=dtype, rngs=rngs)
 
+    def narrow_biases(self) -> list[Float[Array, " _"]]:
+        """These are rounded to `Numerics.fine_dtype` before they are added."""
+        return [linear.bias.get_value() for linear in (self.attn.qkv, self.mlp.linear_fc1) if linear.bias is not None]
+
     def __call__(
         self, x: Float[Array, "patches width"], patches: Patches, numerics: Numerics
     ) -> Float[Array, "patches width"]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from omnijax.engine.execution import pictures
 from omnijax.engine.execution.half_copies import LEAST_FREE_BYTES, HalfCopies
 from omnijax.engine.execution.pictures import PictureEncoder
 from omnijax.model.layers import GatedMLP
@@ -71,3 +72,16 @@ def test_a_gpu_that_is_nearly_full_keeps_no_copy_of_the_tower(monkeypatch, free,
     encoder = PictureEncoder(tower, Numerics("bfloat16"), one_program=True, budget=64)
 
     assert {leaf.dtype.name for leaf in jax.tree.leaves(encoder._parts) if leaf.ndim == 2} == {dtype}
+
+
+@pytest.mark.costly
+def test_the_tower_s_float16_copies_change_no_bit(monkeypatch):
+    tower, shown = randomised(lambda: VisionTower(VISION, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), 0), picture((3, 4), 0)
+    copied = PictureEncoder(tower, Numerics("bfloat16"), one_program=True, budget=64)
+    monkeypatch.setattr(pictures, "has_room_for_copies", lambda: False)
+    plain = PictureEncoder(tower, Numerics("bfloat16"), one_program=True, budget=64)
+
+    assert (
+        sum(leaf.ndim == 1 and leaf.dtype == np.float16 for leaf in jax.tree.leaves(copied._parts)) == 2 * VISION.depth
+    )
+    np.testing.assert_array_equal(copied(shown), plain(shown))

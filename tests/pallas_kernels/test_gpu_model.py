@@ -2,11 +2,13 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -15,6 +17,7 @@ from omnijax.engine.cache.pool import Pool
 from omnijax.engine.cache.prefixes import Reservation
 from omnijax.engine.execution.flat import Integers
 from omnijax.engine.execution.memory import memory_shapes
+from omnijax.engine.execution.pictures import PictureEncoder, _whole_tower
 from omnijax.engine.execution.programs import Fixed, prefill, run_block
 from omnijax.engine.execution.readout import first_readout
 from omnijax.engine.execution.reads import SMALLEST_BRANCHING_PACK
@@ -28,6 +31,7 @@ from omnijax.model.decoder import Decoder
 from omnijax.model.layers import Linear, SharedInput
 from omnijax.model.matrices import TransposedParam
 from omnijax.model.numerics import Numerics
+from omnijax.model.vision import VisionTower
 from omnijax.synthetic.shapes import SHAPES
 from tests.pallas_kernels.gpu_compiler import TARGETS, compile_for, mesh_of, needs_compiler
 
@@ -168,6 +172,18 @@ def test_each_call_of_a_pass_in_exact_mode_is_one_cuda_graph_with_no_product_of_
         assert "__cublas" not in program.text
         assert_never_waits_for_the_host(program)
         assert_keeps_the_store_in_place(program, store)
+
+
+def test_no_launch_of_the_tower_only_fetches_a_bias():
+    tower = VisionTower(replace(SHAPES["4b"][1], depth=2), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    encoder = PictureEncoder(tower, BFLOAT16, one_program=True, budget=BUCKETS.budget)
+    inputs = map(np.concatenate, encoder._inputs([], 2560))
+
+    program = compile_for(mesh_of("sm_90"), _whole_tower, encoder._embeddings, encoder._parts, *inputs, BFLOAT16)
+
+    assert program.launches("masked_attention") == 2
+    launched = program.text[program.text.index("\nENTRY") :]
+    assert not re.findall(r"= f(?:16|32)\[\d+\]\S* (?:fusion|slice|convert)\(.*", launched)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, repeat
 
 import jax
@@ -26,6 +27,7 @@ from omnijax.engine.tuning import Tuning
 from omnijax.errors import InferenceError
 from omnijax.model.numerics import Numerics
 from omnijax.model.vision import VisionTower
+from pallas_kernels.tables import Table
 
 
 class Executor:
@@ -159,12 +161,14 @@ class Executor:
         readout, integers = self._integers(layout)
         numerics, config, bucket = self.numerics, self.decoders.config, len(layout.pack.tokens)
         own_lines, fixed = bucket > len(self._shapes.lines), bucket <= self._largest_fixed
+
+        def run(memory: Memory, buffer: Table) -> tuple[Array, Memory]:
+            return continue_(weights, memory, replace(integers, buffer=buffer), config, numerics, fixed=fixed)
+
         with self._donating() as (store, usual):
             lines = place_pictures(self._own_lines(bucket) if own_lines else usual, layout.pictures, features)
-            integers, letter = self._mailbox.post(integers) if fixed and self._mailbox else (integers, None)
-            numbers, (store, lines) = continue_(weights, Memory(store, lines), integers, config, numerics, fixed=fixed)
-            if letter:
-                letter.reader = numbers
+            start, buffer = partial(run, Memory(store, lines)), np.asarray(integers.buffer)
+            numbers, (store, lines) = self._mailbox.send(start, [buffer]) if fixed and self._mailbox else start(buffer)
             self._memory = Memory(store, usual if own_lines else lines)
             return self._follow_pass(weights, layout, readout, numbers, lines)
 

@@ -1,5 +1,6 @@
 """Convert the vision tower's matrices to float16 once, not for every picture. The published ones stay, to be saved."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 from weakref import WeakValueDictionary
@@ -29,12 +30,13 @@ class HalfCopies:
 
     _everyone: ClassVar[WeakValueDictionary[int, _Copy]] = WeakValueDictionary()
 
-    def __init__(self) -> None:
+    def __init__(self, also: Iterable[Array] = ()) -> None:
         self._held: list[_Copy] = []
+        self._also = set(map(id, also))
 
     def of(self, array: Array) -> Array:
-        """Only an array in bfloat16 is copied."""
-        if array.dtype != jnp.bfloat16:
+        """Only an array in bfloat16 is copied, or one that was given as `also`."""
+        if array.dtype != jnp.bfloat16 and id(array) not in self._also:
             return array
         copy = self._everyone[id(array)] = self._everyone.get(id(array)) or _Copy(array, array.astype(jnp.float16))
         self._held.append(copy)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -15,6 +15,8 @@ from omnijax.engine.execution.compiling import COMPILER_OPTIONS, Steps, awaited,
 from omnijax.engine.execution.exporting import call_traced_once
 from omnijax.engine.execution.flat import Flat
 from omnijax.engine.execution.half_copies import HalfCopies, has_room_for_copies
+from omnijax.engine.execution.mailbox import Mailbox
+from omnijax.engine.execution.memory import pinned_sharding
 from omnijax.engine.planning.buckets import ladder
 from omnijax.engine.planning.layout import PictureCells
 from omnijax.engine.rows import Picture
@@ -25,6 +27,7 @@ from pallas_kernels.tables import Table
 
 SMALLEST_BUCKET = 256
 MOST_PICTURES = 16
+Pixels = UInt8[np.ndarray, "_ _ 3"]
 
 _program = partial(jax.jit, static_argnames="numerics")
 
@@ -43,12 +46,11 @@ class PictureEncoder:
         self._numerics = replace(numerics, exact=False)
         self._embeddings = Flat.of((tower.patch_embed, tower.pos_embed))
         self._parts = [*Flat.each(tower.blocks), Flat.of(tower.merger)]
-        """These are the blocks, and then the merger."""
+        """These are the blocks, and then the merger. Joined vectors would cost a launch for each bias."""
         if on_one_gpu and numerics.fine_dtype == "float16" and has_room_for_copies():
-            self._copies = HalfCopies()
+            self._copies = HalfCopies(bias for block in tower.blocks for bias in block.narrow_biases())
             self._parts = jax.tree.map(self._copies.of, self._parts)
-        if on_one_gpu:
-            self._parts = [part.with_vectors_joined() for part in self._parts]
+        self._mailbox = Mailbox() if on_one_gpu else None
 
     def bucket(self, tokens: int) -> int:
         bucket = ladder(tokens * self.config.merge_size**2, SMALLEST_BUCKET)
@@ -85,40 +87,58 @@ class PictureEncoder:
     def in_steps(self, picture: Picture) -> Steps[Features]:
         """Give the same bits as a call does, but compile on another thread, and give way after each program."""
         bucket = self.bucket(picture.token_count)
-        embeddings, parts, pixels, grids, numerics = self._operands([picture.pixels], bucket, self._parts)
-        if self._program(bucket) is _whole_tower:
-            return (yield from _step(_whole_tower, embeddings, parts, pixels, grids, numerics))
-        x, patches = yield from _step(_embed, embeddings, pixels, grids, numerics)
+        if self._runs_whole(bucket):
+            yield from awaited(in_background(self._compile_whole, bucket))
+            return self._run([picture.pixels], bucket, self._parts).block_until_ready()
+        inputs, parts, numerics = map(_flat, self._inputs([picture.pixels], bucket)), self._parts, self._numerics
+        x, patches = yield from _step(_embed, self._embeddings, *inputs, numerics)
         for block in parts[:-1]:
             x = yield from _step(_run_block, block, x, patches, numerics)
         return (yield from _step(_merge, parts[-1], x, patches, numerics))
 
     def compile(self, bucket: int) -> Features:
-        cell, program = self.config.patch_size * self.config.merge_size, self._program(bucket)
-        parts = self._parts if program is _whole_tower else [*{part.structure: part for part in self._parts}.values()]
-        operands = self._operands([np.zeros((cell, cell, 3), np.uint8)], bucket, parts)
-        if program is _whole_tower:
-            compile_ahead(program, *operands)
-        features = program(*operands)
-        if program is _whole_tower and self._most_pictures > 1:
+        cell, whole = self.config.patch_size * self.config.merge_size, self._runs_whole(bucket)
+        parts = self._parts if whole else [*{part.structure: part for part in self._parts}.values()]
+        if whole:
+            self._compile_whole(bucket)
+        features = self._run([np.zeros((cell, cell, 3), np.uint8)], bucket, parts)
+        if whole and self._most_pictures > 1:
             _cut(_widened(features, self._lines(self._budget)), np.int32(0), len(features))
         return features.block_until_ready()
+
+    def _compile_whole(self, bucket: int) -> None:
+        inputs = [*map(_flat, self._inputs([], bucket))]
+        given = jax.device_put(inputs, pinned_sharding()) if self._mailbox else inputs
+        compile_ahead(_whole_tower, self._embeddings, self._parts, *given, self._numerics)
 
     def _lines(self, tokens: int) -> int:
         return self.bucket(tokens) // self.config.merge_size**2
 
     def _launch(self, pictures: Sequence[Picture]) -> Features:
-        bucket = self.bucket(_tokens(pictures))
-        return self._program(bucket)(*self._operands([one.pixels for one in pictures], bucket, self._parts))
+        return self._run([one.pixels for one in pictures], self.bucket(_tokens(pictures)), self._parts)
 
-    def _program(self, bucket: int) -> Any:
-        return _whole_tower if self._one_program and bucket <= self.bucket(self._budget) else _tower
+    def _runs_whole(self, bucket: int) -> bool:
+        return self._one_program and bucket <= self.bucket(self._budget)
 
-    def _operands(self, pictures: list[UInt8[np.ndarray, "_ _ 3"]], bucket: int, parts: list[Flat]) -> tuple:
-        size, grids = self.config.patch_size, np.zeros((self._most_pictures, 2), np.int32)
-        grids[: len(pictures)] = [(len(pixels) // size, pixels.shape[1] // size) for pixels in pictures]
-        padding = np.zeros((bucket - grids.prod(1).sum()) * size * size * 3, np.uint8)
-        return self._embeddings, parts, np.concatenate([*pictures, padding], axis=None), grids, self._numerics
+    def _run(self, pictures: list[Pixels], bucket: int, parts: list[Flat]) -> Features:
+        def whole(pixels: Table, grids: Table) -> tuple[Array, Features]:
+            return _whole_tower(self._embeddings, parts, pixels, grids, self._numerics)
+
+        pixels, grids = self._inputs(pictures, bucket)
+        if not self._runs_whole(bucket):
+            return _tower(self._embeddings, parts, _flat(pixels), _flat(grids), self._numerics)
+        return (self._mailbox.send(whole, pixels, grids) if self._mailbox else whole(_flat(pixels), _flat(grids)))[1]
+
+    def _inputs(self, pictures: list[Pixels], bucket: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Give the parts of the pixels, and those of the grids."""
+        size = self.config.patch_size
+        grids = np.array([(len(pixels) // size, pixels.shape[1] // size) for pixels in pictures], np.int32)
+        padding = np.zeros(bucket * size * size * 3 - sum(pixels.size for pixels in pictures), np.uint8)
+        return [*pictures, padding], [grids, np.zeros(2 * self._most_pictures - grids.size, np.int32)]
+
+
+def _flat(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(parts, axis=None)
 
 
 def _tokens(pictures: Sequence[Picture]) -> int:
@@ -141,8 +161,14 @@ def place_pictures(
 ) -> Float[Array, "lines width"]:
     """Copy each part's cells from its features to its place. `lines` is donated."""
     for part, cells in zip(parts, features, strict=True):
-        lines = place_cells(lines, cells, np.array([part.place, part.cells.start, part.cells.stop], np.int32))
+        lines = place_cells(lines, cells, _on_device(part.place, part.cells.start, part.cells.stop))
     return lines
+
+
+@lru_cache(maxsize=256)
+def _on_device(*bounds: int) -> Int[Array, " bounds"]:
+    """Screenshots of one size lie at the same place in each prompt, and a launch would wait for the copy."""
+    return jax.device_put(np.array(bounds, np.int32))
 
 
 @partial(jax.jit, donate_argnames="lines")
@@ -167,17 +193,22 @@ def _tower(embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, num
 
 # A CUDA graph of the tower takes the host about as long as its launches do, and the GPU would wait for all of that.
 @partial(jax.jit, static_argnames="numerics", compiler_options=COMPILER_OPTIONS | {"xla_gpu_enable_command_buffer": ""})
-def _whole_tower(embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, numerics: Numerics) -> Features:
-    run = _tower if numerics.mesh else partial(call_traced_once, _tower)
-    return run(embeddings, parts, pixels, grids, numerics=numerics)
+def _whole_tower(
+    embeddings: Flat, parts: list[Flat], pixels: Table, grids: Table, numerics: Numerics
+) -> tuple[Array, Features]:
+    """The grids come back as a receipt, which is small enough to keep."""
+    if numerics.mesh:
+        return jnp.asarray(grids), _tower(embeddings, parts, pixels, grids, numerics)
+    inputs = jax.device_put((pixels, grids), jax.memory.Space.Device)
+    return inputs[1], call_traced_once(_tower, embeddings, parts, *inputs, numerics=numerics)
 
 
 @_program
 def _embed(
-    embeddings: Flat, pixels: UInt8[Table, " bytes"], grids: Int[Table, "pictures 2"], numerics: Numerics
+    embeddings: Flat, pixels: UInt8[Table, " bytes"], grids: Int[Table, " sides"], numerics: Numerics
 ) -> tuple[Float[Array, "patches width"], Patches]:
     patch_embed, pos_embed = embeddings.modules()
-    embedded = embed_pictures(patch_embed, pos_embed, pixels, grids, numerics)
+    embedded = embed_pictures(patch_embed, pos_embed, pixels, grids.reshape(-1, 2), numerics)
     return jax.tree.map(partial(kept_whole, mesh=numerics.mesh), embedded)
 
 
