@@ -176,6 +176,8 @@ class Engine:
             held_up = self._slow.held_up(self._jobs)
             waiting = [job for job in self._jobs if job.waiting and not job.entering and job not in held_up]
             wants_pack = bool(waiting) and not (self._packed_last and self._slow.due)
+            if wants_pack and not self._flights:
+                self._slow.start_lone_picture(waiting)
             if wants_pack and self._has_room(waiting) and (plan := self._planner.plan(waiting)):
                 self._launch(plan)
                 self._compile_for(waiting)

@@ -1,7 +1,7 @@
 """Find the jobs that need a large picture, a long bidirectional span or a new program, and run those as errands."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -77,6 +77,19 @@ class SlowWork:
             self._cache.cancel(flight.plan.reservation)
             flight.rewind(self._cache.forest)
 
+    def start_lone_picture(self, jobs: Sequence[Job]) -> None:
+        """If there is one job with one new picture, have the tower run while its pack is planned."""
+        if len(jobs) != 1 or len((job := jobs[0]).pictures) != 1:
+            return
+        ((key, (task, _, picture)),) = job.pictures.items()
+        try:
+            if self._lacks(job, key):
+                job.features[key] = self._executor.encoders[task.row.adapter](picture)
+                self._counts.update(pictures=1)
+        except Exception as error:  # The pack's launch will try again, and knows whom to blame.
+            if not is_device_fault(error):
+                raise
+
     def features(self, flight: Flight) -> Steps[list[Features]]:
         """Give the tokens of a pack's pictures. A job keeps its own until it ends, however small the cache is."""
         parts = flight.plan.layout.pictures
@@ -106,13 +119,17 @@ class SlowWork:
             return None
         if job.scores.size and (need := self._head_need(job)):
             return need
-        forest = self._cache.forest
-        for key, (task, end, picture) in job.pictures.items():
+        for key, (task, _, picture) in job.pictures.items():
             encoder = self._executor.encoders[task.row.adapter]
-            wanted = encoder.is_slow(picture) and task in job.waiting and forest.path(task)[0].start < end
-            if wanted and not self._find_features(job, key):
+            if encoder.is_slow(picture) and self._lacks(job, key):
                 return Need(key, partial(encoder.in_steps, picture))
-        return self._span_need(job, forest.path(next(iter(job.waiting)))[0]) if job.has_spans else None
+        return self._span_need(job, self._cache.forest.path(next(iter(job.waiting)))[0]) if job.has_spans else None
+
+    def _lacks(self, job: Job, key: Hashable) -> bool:
+        """Say whether the job needs this picture's tokens, and neither it nor the cache has them."""
+        task, end, _ = job.pictures[key]
+        wanted = task in job.waiting and self._cache.forest.path(task)[0].start < end
+        return wanted and not self._find_features(job, key)
 
     def _head_need(self, job: Job) -> Need | None:
         assert self._executor.scorer

@@ -7,6 +7,7 @@ import pytest
 from omnijax.engine.execution import programs
 from omnijax.engine.execution.pictures import MOST_PICTURES, PictureEncoder
 from omnijax.engine.execution.readout import SENT_WITH_PASS, TILE
+from omnijax.engine.planning.planner import Planner
 from tests.engine.models import (
     HYBRID,
     LLAMA,
@@ -182,3 +183,29 @@ def test_a_launch_of_the_tower_takes_no_more_pictures_or_tokens_than_it_is_compi
     for one, features in zip(shown, encoder.each(shown), strict=True):
         assert features.shape == encoder(one).shape
         np.testing.assert_allclose(features[: one.token_count], encoder(one)[: one.token_count], atol=1e-5)
+
+
+def test_a_lone_job_s_picture_starts_before_its_pack_is_planned_and_never_a_second_time(monkeypatch):
+    running, steps, launch, plan = gpu_engine(), [], PictureEncoder._launch, Planner.plan
+    monkeypatch.setattr(PictureEncoder, "_launch", lambda *given: steps.append("tower") or launch(*given))
+    monkeypatch.setattr(Planner, "plan", lambda *given: steps.append("plan") or plan(*given))
+
+    jobs = [run(running, [row(text(40, seed), pictures=((3, picture((2, 3), 0)),))]) for seed in (0, 1)]
+
+    assert steps == ["tower", "plan", "plan"]
+    for job in jobs:
+        assert_right(job)
+
+
+def test_a_fault_of_a_lone_job_s_tower_fails_that_job_and_not_the_engine(monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    running, rows = gpu_engine(), [row(text(40, 0), pictures=((3, picture((2, 3), 0)),))]
+    with monkeypatch.context() as patched:
+        patched.setattr(PictureEncoder, "_launch", exhausted)
+        failed = start(running, rows)
+        finish(running)
+
+    assert "ran out of memory" in str(failed.error)
+    assert_right(run(running, rows))
