@@ -43,7 +43,8 @@ def open_images(images: Sequence[SentImage], limits: Limits) -> tuple[RequestIma
         total_pixels += image.width * image.height
         if total_pixels > limits.total_pixels:
             raise RequestError(f"the images have more pixels in all than {limits.describe('total_pixels')}", sent.path)
-        opened.append(RequestImage(image.size, partial(_decode, sent, image.size, limits), sent.placeholder, sent.path))
+        decode = partial(_decode, sent, image.size, limits)
+        opened.append(RequestImage(image.size, decode, sent.placeholder, sent.path, image.format))
     return tuple(opened)
 
 

@@ -51,6 +51,8 @@ class RequestImage:
     placeholder: str | None
     """If the image came as an asset, this text stands for it in the state or the questions."""
     path: FieldPath
+    format: str | None = None
+    """This is Pillow's name for the kind of its file, if it came as one."""
 
     @property
     def pixels(self) -> Image:

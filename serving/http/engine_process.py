@@ -38,7 +38,7 @@ from serving.http.channel import (
 from serving.http.fleet import Fleet
 from serving.http.interpreter import tune_interpreter
 from serving.http.logs import log_to_stderr
-from serving.http.preparing import lane_for
+from serving.http.raw import is_quick
 from serving.http.scheduler import Scheduler, Submission
 from serving.http.spinning import Spinner
 
@@ -109,7 +109,7 @@ class SocketScheduler(Scheduler):
             decider, parsed = catalogue.parse(
                 *decode_body(request.data, request.content_type, catalogue.default.limits)
             )
-            if lane_for(len(request.data), parsed) in ("large", "pictures"):
+            if not is_quick(len(request.data), parsed):
                 raise DeclinedError
             decision = decider.start(decider.draft(parsed), request.tenant)
         except Exception:

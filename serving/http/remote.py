@@ -29,6 +29,7 @@ from serving.http.channel import (
 )
 from serving.http.child import Child
 from serving.http.options import ServerOptions
+from serving.http.raw import looks_quick
 from serving.http.scheduler import Dispatcher, Submission
 from serving.http.spinning import Spinner
 
@@ -37,8 +38,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-RAW_BYTES = 2**15
-"""An idle engine prepares a request of up to this size itself, since sending its job would take longer than that."""
 SMALL_JOB_ROWS = 32
 SMALL_JOB_READS = 4
 """The response to a job within both sizes is made on the event loop, and any other on a thread."""
@@ -81,7 +80,7 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
 
     def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
         # Exact mode keeps to one way, since a large head would run on the GPU there, and on the CPU here.
-        if self._open or len(request.data) > RAW_BYTES or self._opening.settings.exact:
+        if self._open or self._opening.settings.exact or not looks_quick(request.data):
             # The threads that prepare this request need the GIL.
             self._spinner.end()
             return False

@@ -112,5 +112,10 @@ def asset(image):
     return {"type": "image", "format": "png", "data_base64": base64.b64encode(png(image)).decode()}
 
 
+def jpeg_url(image):
+    image.save(file := io.BytesIO(), "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def data_url(image):
     return f"data:image/png;base64,{asset(image)['data_base64']}"

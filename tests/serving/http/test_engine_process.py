@@ -27,7 +27,7 @@ from serving.http.app import create_app
 from serving.http.channel import Order, Unframer, frame
 from serving.http.options import ServerOptions
 from serving.http.remote import SMALL_JOB_ROWS
-from tests.families.asking import data_url, noise
+from tests.families.asking import data_url, jpeg_url, noise
 from tests.serving.hosting import QUESTIONS, ROUTE, body, connect, hosted, served, wait_until
 from tests.tiny import WRITERS, write_llama, write_startlux
 from tests.tiny.files import edit_tensors
@@ -51,6 +51,7 @@ REFUND = {"refund": QUESTIONS["refund"]}
 REQUESTS = {
     "text": body(),
     "image": body("See.", images=[data_url(noise())], questions=REFUND),
+    "jpeg": body("See.", images=[jpeg_url(noise())], questions=REFUND),
     "two rounds": body(questions={"wide": WIDE}),
     "many rows": body(questions={str(n): {"type": "noul", "instructions": f"{n}?"} for n in range(SMALL_JOB_ROWS + 1)}),
 }
@@ -162,12 +163,12 @@ def test_a_request_gets_the_answer_of_an_engine_in_this_process(apart, runner, p
 
 @pytest.mark.slow
 def test_a_row_head_s_scores_come_back_from_the_engine_s_process(tiny_folder):
-    """With an image, the server prepares the request, and so it is the job that crosses."""
+    """With a JPEG, the server prepares the request, and so it is the job that crosses."""
     settings = Settings(tiny_folder("clef"), dtype="float32")
     with hosted(create_app(settings, APART, wait=True)) as client:
-        response = client.post(ROUTE, json=REQUESTS["image"], timeout=300).raise_for_status().json()
+        response = client.post(ROUTE, json=REQUESTS["jpeg"], timeout=300).raise_for_status().json()
 
-    assert answer_difference(response, Runner.open(settings).decide(REQUESTS["image"])) < 1e-5
+    assert answer_difference(response, Runner.open(settings).decide(REQUESTS["jpeg"])) < 1e-5
 
 
 @IDLE_OR_BUSY
@@ -198,6 +199,14 @@ def test_a_bad_request_that_the_engine_s_process_sees_first_is_refused_with_its_
 
     assert refused.status_code == 422
     assert refused.json()["detail"][0]["loc"][:3] == ["body", "questions", "q"]
+
+
+def test_a_damaged_png_that_the_engine_s_process_sees_first_is_refused_with_its_path(apart):
+    refused = apart[0].post(ROUTE, json=body(images=[data_url(noise())[:2022]], questions=REFUND))
+
+    assert refused.status_code == 422
+    assert refused.json()["detail"][0]["loc"] == ["body", "images", 0]
+    assert "cut short" in refused.json()["detail"][0]["msg"]
 
 
 def test_the_metrics_count_the_engine_s_work_and_a_state_is_cached_for_its_own_key(apart):
