@@ -1,4 +1,4 @@
-"""Choose the requests that an idle engine prepares itself, since sending their jobs would take longer.
+"""Choose the lone requests that the engine prepares itself, since sending their jobs would take longer.
 
 No pack is launched meanwhile, so these must be quick to prepare whatever they hold.
 """

@@ -44,7 +44,7 @@ SMALL_JOB_READS = 4
 
 
 class RemoteScheduler(Dispatcher, asyncio.Protocol):
-    """While the engine is busy, requests are prepared and answered here, and only their jobs cross."""
+    """Unless one is alone and quick, requests are prepared and answered here, and only their jobs cross."""
 
     def __init__(self, settings: Settings, options: ServerOptions, child: Child | None = None) -> None:
         super().__init__()
@@ -78,9 +78,9 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
         self.check_ready()
         self._order(submission)
 
-    def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
+    def submit_raw(self, submission: Submission, request: RawRequest, *, alone: bool) -> bool:
         # Exact mode keeps to one way, since a large head would run on the GPU there, and on the CPU here.
-        if self._open or self._opening.settings.exact or not looks_quick(request.data):
+        if not alone or self._opening.settings.exact or not looks_quick(request.data):
             # The threads that prepare this request need the GIL.
             self._spinner.end()
             return False

@@ -94,8 +94,11 @@ class Dispatcher(ABC):
     def submit(self, submission: Submission, decision: "Decision") -> None:
         """Any thread may call this."""
 
-    def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
-        """Take a request unprepared, if that is quicker now, and say so. It may still end in a `DeclinedError`."""
+    def submit_raw(self, submission: Submission, request: RawRequest, *, alone: bool) -> bool:
+        """Take a request unprepared, if that is quicker now, and say so. It may still end in a `DeclinedError`.
+
+        It is `alone` if the server has no other, at any stage.
+        """
         return False
 
     def _unavailable(self) -> ServerError:

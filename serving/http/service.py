@@ -62,8 +62,9 @@ class Service:
     async def _await_model(self, arrival: Arrival, headers: Headers, caller: Caller, trace: Trace) -> Response:
         assert arrival.raw
         began, encoding = time.perf_counter(), headers.get("content-encoding", "")
+        alone = self.admission.requests == 1
         try:
-            if not encoding and self.scheduler.submit_raw(arrival.submission, arrival.raw):
+            if not encoding and self.scheduler.submit_raw(arrival.submission, arrival.raw, alone=alone):
                 try:
                     return await caller.while_present(asyncio.wrap_future(arrival.submission.response))
                 except DeclinedError:

@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -24,8 +25,10 @@ from omnijax.settings import Settings
 from serving.bench.timing import answer_difference
 from serving.http import child, spinning
 from serving.http.app import create_app
+from serving.http.catalogue import Catalogue
 from serving.http.channel import Order, Unframer, frame
 from serving.http.options import ServerOptions
+from serving.http.raw import TEXT_BYTES
 from serving.http.remote import SMALL_JOB_ROWS
 from tests.families.asking import data_url, jpeg_url, noise
 from tests.serving.hosting import QUESTIONS, ROUTE, body, connect, hosted, served, wait_until
@@ -199,6 +202,28 @@ def test_a_bad_request_that_the_engine_s_process_sees_first_is_refused_with_its_
 
     assert refused.status_code == 422
     assert refused.json()["detail"][0]["loc"][:3] == ["body", "questions", "q"]
+
+
+def test_a_request_goes_to_the_engine_whole_only_if_no_other_is_being_prepared(apart, pool, monkeypatch):
+    client, begun, released, parsed, parse = apart[0], threading.Event(), threading.Event(), [], Catalogue.parse
+
+    def watched(catalogue, fields, attachments):
+        parsed.append(fields["state"][:5])
+        if fields["state"].startswith("Long."):
+            begun.set()
+            assert released.wait(120)
+        return parse(catalogue, fields, attachments)
+
+    monkeypatch.setattr(Catalogue, "parse", watched)
+    client.post(ROUTE, json=body("Alone", images=[data_url(noise())], questions=REFUND)).raise_for_status()
+    padded = json.dumps(body("Long.", questions=REFUND)) + " " * TEXT_BYTES
+    other = pool.submit(client.post, ROUTE, content=padded)
+    assert begun.wait(120)
+    client.post(ROUTE, json=body("Joins", images=[data_url(noise())], questions=REFUND)).raise_for_status()
+    released.set()
+
+    assert other.result(120).status_code == 200
+    assert parsed == ["Long.", "Joins"]
 
 
 def test_a_damaged_png_that_the_engine_s_process_sees_first_is_refused_with_its_path(apart):
