@@ -14,19 +14,7 @@ from typing import TYPE_CHECKING, Any
 from omnijax.errors import OmnijaxError
 from omnijax.settings import Settings
 from serving.http.catalogue import Catalogue
-from serving.http.channel import (
-    Answered,
-    DeclinedError,
-    Done,
-    Loaded,
-    Open,
-    Order,
-    RawRequest,
-    Ready,
-    Report,
-    Unframer,
-    frame,
-)
+from serving.http.channel import Answered, Done, Loaded, Open, Order, RawRequest, Ready, Report, Unframer, frame
 from serving.http.child import Child
 from serving.http.options import ServerOptions
 from serving.http.raw import looks_quick
@@ -78,17 +66,18 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
         self.check_ready()
         self._order(submission)
 
-    def submit_raw(self, submission: Submission, request: RawRequest, *, alone: bool) -> bool:
+    def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
         # Exact mode keeps to one way, since a large head would run on the GPU there, and on the CPU here.
-        if not alone or self._opening.settings.exact or not looks_quick(request.data):
-            # The threads that prepare this request need the GIL.
-            self._spinner.end()
+        if self._opening.settings.exact or not looks_quick(request.data):
             return False
         number = next(self._numbers)
         self._write_order(number, submission, frame(Order(number, request)))
         self._spinner.begin()
         self._spinner.keep_turning(self._loop)
         return True
+
+    def stop_spinning(self) -> None:
+        self._spinner.end()
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
@@ -177,8 +166,6 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
             return
         submission.started = submission.started or done.started
         if isinstance(done, Answered):
-            if isinstance(done.outcome, DeclinedError):
-                self._spinner.end()
             submission.submitted = done.submitted
             submission.settle(done.outcome)
             return

@@ -94,12 +94,12 @@ class Dispatcher(ABC):
     def submit(self, submission: Submission, decision: "Decision") -> None:
         """Any thread may call this."""
 
-    def submit_raw(self, submission: Submission, request: RawRequest, *, alone: bool) -> bool:
-        """Take a request unprepared, if that is quicker now, and say so. It may still end in a `DeclinedError`.
-
-        It is `alone` if the server has no other, at any stage.
-        """
+    def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
+        """Take a lone request unprepared, if that is quicker, and say so. It may still end in a `DeclinedError`."""
         return False
+
+    def stop_spinning(self) -> None:  # noqa: B027
+        """Leave the GIL to the threads that are about to prepare a request."""
 
     def _unavailable(self) -> ServerError:
         if self.status == "dead":

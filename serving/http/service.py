@@ -64,11 +64,12 @@ class Service:
         began, encoding = time.perf_counter(), headers.get("content-encoding", "")
         alone = self.admission.requests == 1
         try:
-            if not encoding and self.scheduler.submit_raw(arrival.submission, arrival.raw, alone=alone):
+            if alone and not encoding and self.scheduler.submit_raw(arrival.submission, arrival.raw):
                 try:
                     return await caller.while_present(asyncio.wrap_future(arrival.submission.response))
                 except DeclinedError:
                     arrival.submission = Submission()
+            self.scheduler.stop_spinning()
             self._preparer.begin(arrival, encoding)
             return await caller.while_present(asyncio.wrap_future(arrival.submission.response))
         finally:

@@ -1,5 +1,6 @@
 """The server with its engine in a process of its own. A test holds that process still with SIGSTOP."""
 
+import gzip
 import json
 import os
 import pickle
@@ -224,6 +225,26 @@ def test_a_request_goes_to_the_engine_whole_only_if_no_other_is_being_prepared(a
 
     assert other.result(120).status_code == 200
     assert parsed == ["Long.", "Joins"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "steps"),
+    [
+        ({"json": REQUESTS["image"]}, ["begin"]),
+        ({"json": REQUESTS["jpeg"]}, ["begin", "end"]),
+        ({"content": json.dumps(body()) + " " * TEXT_BYTES}, ["end"]),
+        ({"content": gzip.compress(json.dumps(body()).encode()), "headers": {"content-encoding": "gzip"}}, ["end"]),
+    ],
+    ids=["taken whole", "declined", "long", "compressed"],
+)
+def test_the_front_stops_spinning_whenever_it_prepares_a_request_itself(apart, monkeypatch, sent, steps):
+    seen = []
+    for step in ("begin", "end"):
+        monkeypatch.setattr(spinning.Spinner, step, lambda _, step=step: seen.append(step))
+
+    apart[0].post(ROUTE, **sent).raise_for_status()
+
+    assert seen == steps
 
 
 def test_a_damaged_png_that_the_engine_s_process_sees_first_is_refused_with_its_path(apart):
