@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import chain, repeat
 
 import jax
@@ -161,14 +160,14 @@ class Executor:
         readout, integers = self._integers(layout)
         numerics, config, bucket = self.numerics, self.decoders.config, len(layout.pack.tokens)
         own_lines, fixed = bucket > len(self._shapes.lines), bucket <= self._largest_fixed
-
-        def run(memory: Memory, buffer: Table) -> tuple[Array, Memory]:
-            return continue_(weights, memory, replace(integers, buffer=buffer), config, numerics, fixed=fixed)
-
         with self._donating() as (store, usual):
             lines = place_pictures(self._own_lines(bucket) if own_lines else usual, layout.pictures, features)
-            start, buffer = partial(run, Memory(store, lines)), np.asarray(integers.buffer)
-            numbers, (store, lines) = self._mailbox.send(start, [buffer]) if fixed and self._mailbox else start(buffer)
+            memory, buffer = Memory(store, lines), np.asarray(integers.buffer)
+
+            def run(given: Table) -> tuple[Array, Memory]:
+                return continue_(weights, memory, replace(integers, buffer=given), config, numerics, fixed=fixed)
+
+            numbers, (store, lines) = self._mailbox.send(run, [buffer]) if fixed and self._mailbox else run(buffer)
             self._memory = Memory(store, usual if own_lines else lines)
             return self._follow_pass(weights, layout, readout, numbers, lines)
 
