@@ -1,7 +1,6 @@
 """Runs a family without the engine: its rows go through the float64 oracle, or through any stand-in."""
 
 import base64
-import io
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from omnijax.protocol import parse_request
 from omnijax.settings import Settings
 from tests import oracle
 from tests.families import clef_oracle
+from tests.protocol import pictures
 from tests.tiny.tokenizer import decode
 
 NOUL = {"type": "noul", "instructions": "Is it late?"}
@@ -103,9 +103,7 @@ def noise(width=64, height=64, seed=0):
 
 
 def png(image):
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return file.getvalue()
+    return pictures.saved(image, "PNG")
 
 
 def asset(image):
@@ -113,9 +111,8 @@ def asset(image):
 
 
 def jpeg_url(image):
-    image.save(file := io.BytesIO(), "JPEG")
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return pictures.data_url(pictures.saved(image, "JPEG"), "image/jpeg")
 
 
 def data_url(image):
-    return f"data:image/png;base64,{asset(image)['data_base64']}"
+    return pictures.data_url(png(image))
