@@ -3,7 +3,6 @@
 jax would copy a NumPy array on another thread, and the launch would wait for that thread to wake.
 """
 
-import ctypes
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from omnijax.engine.execution.memory import pinned_sharding
+from omnijax.engine.execution.memory import host_view, pinned_sharding
 
 T = TypeVar("T")
 
@@ -20,7 +19,6 @@ T = TypeVar("T")
 class _Letter(NamedTuple):
     pinned: jax.Array
     view: np.ndarray
-    """jax has no way to write to an array in place, so this is made from its address."""
 
 
 class Mailbox:
@@ -53,5 +51,4 @@ class Mailbox:
 
 def _blank(size: int, dtype: np.dtype) -> _Letter:
     pinned = jax.device_put(np.zeros(size, dtype), pinned_sharding(), may_alias=False).block_until_ready()
-    memory = (ctypes.c_char * pinned.nbytes).from_address(pinned.unsafe_buffer_pointer())
-    return _Letter(pinned, np.frombuffer(memory, dtype))
+    return _Letter(pinned, host_view(pinned))

@@ -1,9 +1,11 @@
 """These arrays stay on the device from one pack to the next."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import NamedSharding, Sharding
@@ -72,6 +74,11 @@ def _everywhere(numerics: Numerics) -> Sharding:
 
 def pinned_sharding() -> Sharding:
     return jax.device_put(0).sharding.with_memory_kind("pinned_host")
+
+
+def host_view(pinned: Array) -> np.ndarray:
+    """jax cannot write to an array in place, or read one that is not ready. The view lasts as long as `pinned` does."""
+    return np.frombuffer((ctypes.c_char * pinned.nbytes).from_address(pinned.unsafe_buffer_pointer()), pinned.dtype)
 
 
 def to_host(array: Array) -> Array:

@@ -15,6 +15,7 @@ from omnijax.engine.execution.flat import Flat, Integers
 from omnijax.engine.execution.logits import picked_logits
 from omnijax.engine.execution.memory import Memory, scratch_store, to_devices, to_host
 from omnijax.engine.execution.reads import at_reads
+from omnijax.engine.execution.seal import sealed
 from omnijax.engine.execution.weights import Weights
 from omnijax.model.config import DecoderConfig
 from omnijax.model.decoder import Decoder
@@ -32,6 +33,7 @@ class Readout(NamedTuple):
     """The hidden states of these lines go to the host."""
     pick_lines: Int[Table, " picks"]
     pick_tokens: Int[Table, " picks"]
+    stamp: Int[Table, ""]
 
 
 @jax.tree_util.register_static
@@ -44,11 +46,11 @@ class Fixed:
 
 def continue_(
     weights: Weights, memory: Memory, pack: Integers, config: DecoderConfig, numerics: Numerics, *, fixed: bool
-) -> tuple[Float[Array, " numbers"], Memory]:
+) -> tuple[Int[Array, " words"], Memory]:
     """Start a pack whose roots hang off stored prefixes, and do not wait for it. `pack` holds a `Pack` and a `Readout`.
 
     `memory` is donated. What the pack keeps goes to its store, and the hidden states at `Pack.reads` to its lines.
-    The numbers are a flag that is 1 if all is finite, then the readout's logits, then its hidden states.
+    Its sealed numbers are a flag that is 1 if all is finite, then the readout's logits, then its hidden states.
     With `fixed`, each block has a program of its own, and hands the pack on to the next.
     """
     result: Any = pack if fixed else (pack := to_devices(pack, numerics))
@@ -67,7 +69,7 @@ def run_block(
     first_layer: Int[Array, ""] | int | Fixed,
     config: DecoderConfig,
     numerics: Numerics,
-) -> tuple[Float[Array, " numbers"] | Integers, Memory]:
+) -> tuple[Int[Array, " words"] | Integers, Memory]:
     """The first block also embeds, and only the last one's numbers count. Any other `Fixed` one returns `integers`."""
     fixed, mesh = isinstance(first_layer, Fixed), numerics.mesh
     if fixed and not mesh:
@@ -126,7 +128,7 @@ def _run_block(
         result, x = _either(last, finish, go_on, x)
     # A GPU would run a slice's update on a stream of its own, outside the command buffer, but not a scatter.
     lines = memory.lines.at[jnp.arange(len(x))].set(x, unique_indices=True, mode="promise_in_bounds")
-    return (lines, *store), result
+    return (lines, *store), None if result is None else sealed(result, readout.stamp)
 
 
 def _either(condition: Any, if_true: Any, if_false: Any, x: Array) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from omnijax.engine.execution.compiling import COMPILER_OPTIONS
 from omnijax.engine.execution.logits import log_normalisers, picked_logits
 from omnijax.engine.execution.programs import Readout
+from omnijax.engine.execution.seal import has_arrived, new_stamp, unsealed
 from omnijax.engine.jobs import ROW_STRIDE
 from omnijax.engine.planning.wants import Numbers, Wants
 from omnijax.engine.tuning import Tuning
@@ -39,11 +40,11 @@ class Pending:
     scores: Sequence[Float[Array, " padded_items"]] = ()
 
     def is_ready(self) -> bool:
-        return self.from_pass.is_ready()
+        return has_arrived(self.from_pass, self.readout.stamp)
 
     def fetch(self) -> Numbers:
         wants, picks = self.wants, len(self.readout.pick_lines)
-        first = np.asarray(self.from_pass)
+        first = unsealed(self.from_pass, self.readout.stamp)
         if not first[0]:
             raise InferenceError(NOT_FINITE)
         return Numbers(
@@ -57,13 +58,14 @@ class Pending:
 def first_readout(wants: Wants, bucket: int, numerics: Numerics) -> Readout:
     """A pass in tiles picks nothing, because a pick's bits must not depend on the program that computes it."""
     size = 0 if numerics.tiled else max(bucket, TILE)
-    return Readout(_padded(wants.sent, SENT_WITH_PASS), *np.divmod(_padded(wants.picks, size), ROW_STRIDE))
+    pick_lines, pick_tokens = np.divmod(_padded(wants.picks, size), ROW_STRIDE)
+    return Readout(_padded(wants.sent, SENT_WITH_PASS), pick_lines, pick_tokens, new_stamp())
 
 
 def follow_pass(
     wants: Wants,
     readout: Readout,
-    from_pass: Float[Array, " numbers"],
+    from_pass: Int[Array, " words"],
     lines: Float[Array, "lines width"],
     table: Float[Array, "vocabulary width"],
     numerics: Numerics,
