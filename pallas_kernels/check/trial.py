@@ -50,8 +50,8 @@ TREE = Tree(state=150, branches=(1, 3, 65, 17), stored=130, padding=20, bidirect
 FLOAT32_TOLERANCE = 1e-4
 NARROW_TOLERANCE = 0.016
 COARSER_TOLERANCES = {"delta rule": 0.03, "8-bit product": 0.03}
-MOSAIC_PRODUCT_TILES = MosaicProductTiles(3, 144), MosaicProductTiles(2, 256)
-"""These differ from each other and from those of a small product in every way."""
+MOSAIC_PRODUCT_TILES = MosaicProductTiles(3, 144), MosaicProductTiles(2, 256), MosaicProductTiles(1, 48)
+"""These differ from each other in every way, the size of their steps included."""
 EXPERT_TOKENS = (20, 40, 150)
 """Each of these counts gives the experts' tiles another size."""
 # Timing the XLA version's products would take far longer than the rest of the check.
@@ -85,7 +85,7 @@ def trial_of(case: Case) -> Trial:
         x, gain = product_operands(TREE.real, case.sizes[0], 1, "float32")
         return Trial(partial(rms_norm, eps=1e-6, dtype=case.dtype), (x, gain[:, 0] + 0.3), tolerance)
     if case.operation in ("product", "8-bit product"):
-        x, weight = product_operands(320, 640, 1184, case.dtype)
+        x, weight = product_operands(320, 768, 1184, case.dtype)
         if case.operation == "8-bit product":
             return Trial(_with_every_tile, (x, scaled_weight(jnp.asarray(weight))), tolerance)
         operation = _with_every_tile if case.exact else _added_and_gated
@@ -173,8 +173,8 @@ def _with_every_tile(x: Any, weight: Any, *, kernels: Kernels) -> list[Any]:
     others += [multiply(every[0], plain(weight))] if isinstance(weight, Transposed) else []
     pairs = [pair for own in others for pair in zip(own, first, strict=True)]
     if element_bytes <= 2 and runs_mosaic(kernels):
-        one, other = map(multiply, MOSAIC_PRODUCT_TILES)
-        pairs += [(one[0], first[0]), *zip(one, other, strict=True)]
+        one, *rest = map(multiply, MOSAIC_PRODUCT_TILES)
+        pairs += [(one[0], first[0]), *(pair for own in rest for pair in zip(own, one, strict=True))]
     return [*chosen, *first, sum(jnp.sum(one != other) for one, other in pairs)]
 
 

@@ -86,11 +86,12 @@ def multiply(
     if interpret and onto is not None:  # The interpreter has no copies that add.
         return onto + multiply(x, weights, None, dtype=dtype, gated=gated, tiles=tiles, interpret=True)
     operand, (threads, columns), halves = x.values if isinstance(x, Scaled) else x, tiles, 1 + gated
-    (lines, inputs), depth = operand.shape, LINE_BYTES // operand.dtype.itemsize
+    (lines, inputs), size = operand.shape, operand.dtype.itemsize
+    depth = tiles.step_bytes(inputs * size) // size
     outputs, width = sum(map(outputs_of, weights)) // halves, columns // halves
     results = _leaving(threads, width, outputs, dtype)
     room = SHARED_BYTES - math.prod(results.shape) * jnp.dtype(dtype).itemsize
-    stages = min(room // ((threads * SIDE + columns) * LINE_BYTES), MOST_STAGES)
+    stages = min(room // ((threads * SIDE + columns) * depth * size), MOST_STAGES)
     counts = pl.cdiv(lines, threads * SIDE), pl.cdiv(outputs, width), inputs // depth
     plan = _Plan(stages, threads, width, halves, onto is not None, outputs, *counts)
     shared = _Shared(
@@ -125,10 +126,14 @@ def _program(x: Ref, weights: list[Ref], result: Ref, shared: _Shared, *, plan: 
     queue, thread = Queue(*shared.queue, plan.stages), lax.axis_index("thread")
     shared = shared._replace(queue=queue)
 
+    def fetch_all() -> None:
+        queue.close(plan.each_tile(partial(_fetch, x, weights, shared, plan)))
+
     @pl.when(thread == plan.threads)
     def _() -> None:
         divide_registers(fetching=True, multiplying=plan.threads)
-        queue.close(plan.each_tile(partial(_fetch, x, weights, shared, plan)))
+        # All four warps would meet at a barrier before each copy.
+        plgpu.warp_map(lambda warp: pl.when(warp == 0)(fetch_all))
 
     @pl.when(thread < plan.threads)
     def _() -> None:

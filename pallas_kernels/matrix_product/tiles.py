@@ -7,12 +7,14 @@ from typing import NamedTuple
 from pallas_kernels.tiles import SIDE, Generation
 
 CORES: dict[Generation, int] = {"ada": 58, "ampere": 108, "hopper": 132}
-FASTER_ADDING = range(320, 2048)
-"""With so many lines, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
+FASTER_ADDING = range(2048)
+"""With so few lines, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
 LEAST_WORK = 2**31
 """A product of fewer multiplications gains less than a launch of Mosaic's costs the host."""
 LINE_BYTES = 128
-"""A step of Mosaic's product takes so many bytes of each line."""
+"""A step of Mosaic's product takes so many bytes of each line, or twice as many."""
+THIN = 192
+"""A tile with fewer lines and columns together would spend much of a short step on its barriers."""
 LOAD_COST = 64
 """Loading a line or a column of a tile takes about as long as computing this many of its results."""
 
@@ -29,6 +31,11 @@ class MosaicProductTiles(NamedTuple):
     threads: int
     """So many warpgroups multiply, with `SIDE` lines each."""
     columns: int
+
+    def step_bytes(self, line_bytes: int) -> int:
+        """The size of a step does not change the order of a sum."""
+        thin = self.threads * SIDE + self.columns < THIN
+        return math.gcd(line_bytes, (1 + thin) * LINE_BYTES)
 
 
 # By bytes an element. All have one depth and at least the tensor cores' 64 lines, so that they sum in one order.
@@ -74,7 +81,7 @@ def mosaic_candidates(lines: int, outputs: int, *, gated: bool) -> list[MosaicPr
         height, width = tiles.threads * SIDE, tiles.columns
         rounds = math.ceil(math.ceil(lines / height) * math.ceil(outputs * (1 + gated) / width) / CORES["hopper"])
         traffic = tiles.threads * (SIDE + width) + height + width
-        step = max(height * width, 28 * traffic, 7400) + 7 * (height + width)
+        step = (max(height * width, 28 * traffic) + 7 * (height + width)) * (1.08 if tiles.threads == 1 else 1)
         return rounds * step * (1.1 if lines % height else 1) * (1.05 if width % 32 else 1)
 
     fitting = [

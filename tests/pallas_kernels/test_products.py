@@ -70,7 +70,7 @@ def test_products_in_8_bits_are_within_their_steps_and_a_fault_stays_in_its_line
     ("device", "lines", "chosen", "least_work", "on_the_kernel"),
     [
         ("NVIDIA H200", 320, "auto", 0, ["gated", "added"]),
-        ("NVIDIA H200", 256, "auto", 0, ["gated"]),
+        ("NVIDIA H200", 64, "auto", 0, ["gated", "added"]),
         ("NVIDIA H200", 2048, "auto", 0, ["gated"]),
         ("NVIDIA H200", 320, "auto", LEAST_WORK, []),
         ("NVIDIA H200", 320, "triton", 0, []),
@@ -156,24 +156,28 @@ def test_an_ordered_sum_is_right_and_the_same_beside_any_other_lines(count):
 
 
 @pytest.mark.parametrize(
-    ("narrow", "tiles", "way", "lines", "outputs"),
+    ("narrow", "tiles", "way", "lines", "steps", "outputs"),
     [
-        (True, (2, 160), "onto", 192, 320),
-        (True, (2, 256), "gated apart", 192, 512),
-        (True, (1, 48), "plain", 67, 112),
-        (False, (3, 144), "gated", 256, 320),
-        (False, (1, 112), "onto", 128, 256),
-        (False, (2, 96), "plain", 128, 224),
+        (True, (2, 160), "onto", 192, 5, 320),
+        (True, (2, 256), "gated apart", 192, 5, 512),
+        (True, (1, 48), "plain", 67, 5, 112),
+        (True, (1, 48), "onto", 67, 8, 112),
+        (False, (3, 144), "gated", 256, 5, 320),
+        (False, (1, 112), "onto", 128, 5, 256),
+        (False, (1, 80), "onto", 128, 8, 256),
+        (False, (1, 64), "gated", 64, 8, 320),
+        (False, (2, 96), "plain", 128, 5, 224),
     ],
 )
 def test_several_rounds_of_mosaic_s_tiles_that_overhang_give_what_xla_does(
-    kernels, usual, monkeypatch, narrow, tiles, way, lines, outputs
+    kernels, usual, monkeypatch, narrow, tiles, way, lines, steps, outputs
 ):
+    """Thin tiles take two steps at a time, if there is an even number."""
     if usual is None:
         pytest.skip("these are Mosaic's tiles")
     monkeypatch.setitem(CORES, "hopper", 2)
     monkeypatch.setattr("pallas_kernels.matrix_product.mosaic.MOST_STAGES", 3)
-    x, weight = product_operands(lines, 640 if narrow else 320, outputs, "bfloat16")
+    x, weight = product_operands(lines, steps * (128 if narrow else 64), outputs, "bfloat16")
     parts = map(jnp.asarray, np.split(weight, 1 + (way == "gated apart"), axis=1))
     weights = [scaled_weight(part) if narrow else Transposed(part.T) for part in parts]
     onto = np.random.default_rng(1).standard_normal((lines, outputs), np.float32) if way == "onto" else None

@@ -78,7 +78,8 @@ def pinned_sharding() -> Sharding:
 
 def host_view(pinned: Array) -> np.ndarray:
     """jax cannot write to an array in place, or read one that is not ready. The view lasts as long as `pinned` does."""
-    return np.frombuffer((ctypes.c_char * pinned.nbytes).from_address(pinned.unsafe_buffer_pointer()), pinned.dtype)
+    memory = (ctypes.c_char * pinned.nbytes).from_address(pinned.unsafe_buffer_pointer())
+    return np.frombuffer(memoryview(memory), pinned.dtype)
 
 
 def to_host(array: Array) -> Array:

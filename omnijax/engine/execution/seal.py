@@ -5,6 +5,7 @@ XLA says that they are ready only after a callback has woken two threads, which 
 
 import time
 from contextlib import suppress
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,9 @@ from jaxtyping import Array, Float, Int
 
 from omnijax.engine.execution.memory import host_view
 from pallas_kernels.tables import Table
+
+Words = Any
+"""These are a pass's sealed numbers. The declared type of jax's arrays has no `is_ready`."""
 
 
 def new_stamp() -> Int[np.ndarray, ""]:
@@ -27,17 +31,17 @@ def sealed(numbers: Float[Array, " numbers"], stamp: Int[Table, ""]) -> Int[Arra
     return jnp.append(words, stamp - words.sum(dtype=jnp.int32))
 
 
-def has_arrived(words: Int[Array, " words"], stamp: Int[Table, ""]) -> bool:
+def has_arrived(words: Words, stamp: Int[Table, ""]) -> bool:
     return words.is_ready() or _is_whole(words, stamp)
 
 
-def unsealed(words: Int[Array, " words"], stamp: Int[Table, ""]) -> Float[np.ndarray, " numbers"]:
+def unsealed(words: Words, stamp: Int[Table, ""]) -> Float[np.ndarray, " numbers"]:
     """Wait for the numbers, unless they have arrived. A pass that has failed raises its error here."""
     early = not words.is_ready() and _is_whole(words, stamp)
     return (host_view(words).copy() if early else np.asarray(words))[:-1].view(np.float32)
 
 
-def _is_whole(words: Int[Array, " words"], stamp: Int[Table, ""]) -> bool:
+def _is_whole(words: Words, stamp: Int[Table, ""]) -> bool:
     with suppress(JaxRuntimeError):  # The result of a failed pass may have no memory.
         return words.sharding.memory_kind == "pinned_host" and bool(host_view(words).sum(dtype=np.int32) == stamp)
     return False
