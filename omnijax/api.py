@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -73,11 +73,9 @@ def runner_of(model: Model) -> Runner:
     return model._runner
 
 
-@contextmanager
-def driving(model: Model) -> Generator[Runner]:
-    """Give the runner to a caller that runs packs or changes the cache. Other threads wait meanwhile."""
-    with model._runner.turns.exclusive():
-        yield model._runner
+def drive(model: Model, work: Callable[[Runner], None]) -> None:
+    """Give the runner to work that runs packs or changes the cache. Other threads wait meanwhile."""
+    model._runner.turns.exclusively(lambda: work(model._runner))
 
 
 def _with_parameters_of(source: Callable[P, object]) -> Callable[[Callable[..., Model]], Callable[P, Model]]:

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -115,14 +115,13 @@ class Turns:
         if not isinstance(ending, StopIteration):
             raise ending
 
-    @contextmanager
-    def exclusive(self) -> Generator[None]:
-        """Wait for the runner, and keep other threads from it within the block, which must not ask the model."""
+    def exclusively(self, work: Callable[[], None]) -> None:
+        """Wait for the runner, and keep other threads from it during `work`, which must not ask the model."""
         with self._lock:
             self._begin_turn()
             try:
                 self._sweep()
-                yield
+                work()
             except OmnijaxError:
                 self._unsettled = False
                 raise

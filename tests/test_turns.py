@@ -11,6 +11,7 @@ import pytest
 import typesafe_sdk as sdk
 
 import omnijax
+from omnijax.engine.execution import executor
 from tests.families.asking import CHOICE, NOUL, SCORE
 from tests.test_api import probabilities
 from tests.tiny import write_llama
@@ -88,35 +89,44 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_pack_harms_nothing(model,
     assert_right(model, responses)
 
 
-def test_an_interrupt_at_any_call_fails_no_other_caller_s_request(model, runner):
-    """The other request has entered the engine, as if its thread were waiting, when the interrupt comes."""
-    expected = probabilities(model.decide(**request(0)))
+@pytest.mark.parametrize(("modules", "stride"), [("omnijax", 7), (("contextlib", executor.__name__), 1)])
+def test_an_interrupt_at_any_call_fails_no_other_caller_s_request(model, runner, modules, stride):
+    """The other request has entered the engine, as if its thread were waiting, when the interrupt comes.
+
+    A notebook keeps the interrupt's frames for a while, and may let them go in the middle of a later request.
+    """
+    expected, kept = probabilities(model.decide(**request(0))), []
 
     def interrupted_at(stop):
         calls = count()
 
         def interrupt(frame, event, _):
-            ours = "omnijax" in frame.f_globals["__name__"].partition(".")[0]
+            ours = frame.f_globals["__name__"].startswith(modules)
             if ours and event in ("call", "return") and next(calls) == stop:
                 raise KeyboardInterrupt
 
         sys.setprofile(interrupt)
         try:
             model.decide(**request(1))
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
+            kept.append(error)
             return True
         finally:
             sys.setprofile(None)
         return next(calls) > stop
 
-    for stop in count(0, 7):
+    for stop in count(0, stride):
         other = runner.turns.submit(request(0))
         reached = interrupted_at(stop)
         runner.turns.see_through(other)
-        assert probabilities(other.outcome.result()) == pytest.approx(expected, abs=1e-5), stop
+        later = runner.turns.submit(request(0))
+        runner.turns.exclusively(kept.clear)
+        runner.turns.see_through(later)
+        for ticket in (other, later):
+            assert probabilities(ticket.outcome.result()) == pytest.approx(expected, abs=1e-5), stop
         if not reached:
             break
-    assert stop > 100
+    assert stop > 20 * stride
     assert_right(model, [model.decide(**request(0))])
 
 
@@ -136,7 +146,7 @@ def test_an_unforeseen_fault_in_one_request_is_that_request_s_error(model, runne
 
 def test_coroutines_share_packs_and_a_cancelled_or_bad_one_fails_alone(model, runner):
     async def main():
-        with runner.turns.exclusive():
+        with runner.turns._lock:
             calls = [asyncio.ensure_future(model.decide_async(**request(number))) for number in range(9)]
             bad = asyncio.ensure_future(model.decide_async("x", {}))
             while len(runner.turns._arrivals) < len(calls):

@@ -219,6 +219,8 @@ class Engine:
         """After Ctrl-C in a notebook, say, the books may be half written."""
         try:
             yield
+        except GeneratorExit:  # An interrupt has left this suspended, and other jobs may have come since.
+            raise
         except BaseException:
             self._start_afresh()
             for job in self._jobs:

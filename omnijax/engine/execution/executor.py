@@ -1,11 +1,12 @@
 """The executor is the engine's side of the device. It starts packs, and never waits for one."""
 
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, repeat
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -27,6 +28,8 @@ from omnijax.errors import InferenceError
 from omnijax.model.numerics import Numerics
 from omnijax.model.vision import VisionTower
 from pallas_kernels.tables import Table
+
+T = TypeVar("T")
 
 
 class Executor:
@@ -88,14 +91,17 @@ class Executor:
         readout, integers = self._integers(layout)
         pack, lines = to_devices(integers, numerics), self._own_lines(len(layout.pack.tokens))
         lines = place_pictures(lines, layout.pictures, features)
+
+        def run(block: Flat, start: int, lines: Array, memory: Memory) -> tuple[Array, Array]:
+            operands = block, weights.ends, memory._replace(lines=lines), pack, start, self.decoders.config, numerics
+            numbers, (store, lines) = jax.block_until_ready(run_block(*operands))
+            self._memory = memory._replace(store=store)
+            return numbers, lines
+
         for start, block in zip(weights.starts, weights.blocks, strict=True):
             yield None
-            with self._donating() as (store, usual):
-                operands = block, weights.ends, Memory(store, lines), pack, start, self.decoders.config, numerics
-                numbers, (store, lines) = jax.block_until_ready(run_block(*operands))
-                self._memory = Memory(store, usual)
-        with self._donating():
-            return self._follow_pass(weights, layout, readout, numbers, lines)
+            numbers, lines = self._donate(partial(run, block, start, lines))
+        return self._donate(lambda _: self._follow_pass(weights, layout, readout, numbers, lines))
 
     def discard_store(self) -> None:
         """An error that shows only when a pack is collected has spoilt all that the pack wrote to."""
@@ -141,9 +147,11 @@ class Executor:
     def _own_lines(self, bucket: int) -> Float[Array, "lines width"]:
         return to_devices(np.zeros(self._lines_for(bucket).shape, np.float32), self.numerics)
 
-    @contextmanager
-    def _donating(self) -> Generator[Memory]:
-        """Give the memory to a block that puts its successor in `_memory`. If the block fails, the store is lost."""
+    def _donate(self, work: Callable[[Memory], T]) -> T:
+        """Give the memory to work that puts its successor in `_memory`. If the work fails, the store is lost.
+
+        This is no context manager, since an interrupt could leave one suspended with the lock in hand.
+        """
         with self._lock:
             if self.lost_store:
                 raise InferenceError("the device failed while it ran another pack")
@@ -151,7 +159,7 @@ class Executor:
                 self.scorer.forget()
             memory = self._memory or allocate(self._shapes, self.numerics)
             try:
-                yield memory
+                return work(memory)
             except BaseException:
                 self._memory, self.lost_store = None, True
                 raise
@@ -160,16 +168,20 @@ class Executor:
         readout, integers = self._integers(layout)
         numerics, config, bucket = self.numerics, self.decoders.config, len(layout.pack.tokens)
         own_lines, fixed = bucket > len(self._shapes.lines), bucket <= self._largest_fixed
-        with self._donating() as (store, usual):
+
+        def start(given: Memory) -> Pending:
+            store, usual = given
             lines = place_pictures(self._own_lines(bucket) if own_lines else usual, layout.pictures, features)
             memory, buffer = Memory(store, lines), np.asarray(integers.buffer)
 
-            def run(given: Table) -> tuple[Array, Memory]:
-                return continue_(weights, memory, replace(integers, buffer=given), config, numerics, fixed=fixed)
+            def run(sent: Table) -> tuple[Array, Memory]:
+                return continue_(weights, memory, replace(integers, buffer=sent), config, numerics, fixed=fixed)
 
             numbers, (store, lines) = self._mailbox.send(run, [buffer]) if fixed and self._mailbox else run(buffer)
             self._memory = Memory(store, usual if own_lines else lines)
             return self._follow_pass(weights, layout, readout, numbers, lines)
+
+        return self._donate(start)
 
     def _follow_pass(self, weights: Weights, layout: Layout, readout: Readout, numbers: Array, lines: Array) -> Pending:
         table = weights.output_table

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
-from omnijax.api import Model, driving, runner_of
+from omnijax.api import Model, drive, runner_of
 from omnijax.decision import Decision
 from omnijax.engine.jobs import Cuts, common_length, sharing_keys
 from omnijax.engine.rows import Row
@@ -29,8 +29,7 @@ class HeldState:
         self._row = _stem(runner, state, images)
         self._state, self._images = deepcopy((state, images))
         self._released = False
-        with driving(model):
-            self._hold(runner)
+        drive(model, self._hold)
 
     def __repr__(self) -> str:
         return f"<omnijax.research.HeldState: {self.tokens:,} tokens>"
@@ -50,14 +49,15 @@ class HeldState:
         """Answer `questions` about this state, as `Model.decide` would."""
         if self._released:
             raise OmnijaxError("this state has been released: prefill it again")
-        with driving(self._model) as runner:
-            self._hold(runner)  # An interrupted pass may have emptied the store.
+        drive(self._model, self._hold)  # An interrupted pass may have emptied the store.
         return self._model.decide(self._state, questions, images=self._images)
 
     def release(self) -> None:
-        with driving(self._model) as runner:
-            self._released = True
-            runner.engine.unpin(self)
+        drive(self._model, self._let_go)
+
+    def _let_go(self, runner: Runner) -> None:
+        self._released = True
+        runner.engine.unpin(self)
 
     def _hold(self, runner: Runner) -> None:
         if self._row is None or runner.engine.has_pinned(self):
