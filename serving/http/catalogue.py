@@ -1,6 +1,7 @@
 """A catalogue lists the server's models, and finds the one that a request names."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec import UNSET
@@ -30,6 +31,11 @@ class Catalogue:
         given = {alias: named[name or self.default.name] for alias, name in aliases.items()}
         self._listed = named | dict.fromkeys(MODEL_ALIASES, self.default) | given | named
         self._known = named | dict.fromkeys(self.default.aliases, self.default) | self._listed
+
+    @cached_property
+    def heads_run_on_host(self) -> bool:
+        """A large head would run on the GPU in the engine's process, and wait there for the packs in flight."""
+        return all(decider.run_head.is_small for decider in self.deciders.values())
 
     def parse(self, body: Json, attachments: Mapping[str, bytes]) -> tuple["Decider", Request]:
         """Check a decoded body for the model that it names. It loses that field."""

@@ -39,6 +39,8 @@ class Order(NamedTuple):
     """None withdraws the order of this number."""
     model: str = ""
     """A job is for the model of this name."""
+    alone: bool = False
+    """A raw request may take longer to prepare if the server has no other."""
 
 
 class DeclinedError(OmnijaxError):

@@ -98,18 +98,18 @@ class SocketScheduler(Scheduler):
         else:
             self._spinner.begin()
         if isinstance(order.job, RawRequest):
-            return self._prepare(order.number, order.job)
+            return self._prepare(order.number, order.job, alone=order.alone)
         submission = self._open[order.number] = Submission(Decision.of_job(order.job), order.model)
         submission.response.add_done_callback(partial(self._note_end, order.number, order.job))
         return submission
 
-    def _prepare(self, number: int, request: RawRequest) -> Submission | None:
+    def _prepare(self, number: int, request: RawRequest, *, alone: bool) -> Submission | None:
         try:
             catalogue = self.catalogue
             decider, parsed = catalogue.parse(
                 *decode_body(request.data, request.content_type, catalogue.default.limits)
             )
-            if not is_quick(len(request.data), parsed):
+            if not is_quick(len(request.data), parsed, alone=alone):
                 raise DeclinedError
             decision = decider.start(decider.draft(parsed), request.tenant)
         except Exception:

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 from typing import TYPE_CHECKING, Any
 
 from omnijax.errors import OmnijaxError
@@ -32,7 +32,7 @@ SMALL_JOB_READS = 4
 
 
 class RemoteScheduler(Dispatcher, asyncio.Protocol):
-    """Unless one is alone and quick, requests are prepared and answered here, and only their jobs cross."""
+    """Quick requests may cross as they are. Others are prepared and answered here, and only their jobs cross."""
 
     def __init__(self, settings: Settings, options: ServerOptions, child: Child | None = None) -> None:
         super().__init__()
@@ -40,6 +40,8 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
         self._unframer, self._numbers = Unframer(), count()
         self._open: dict[int, Submission] = {}
         self._child, self._spinner = child, Spinner(wanted=options.spin)
+        self._engine_s_turn = cycle([True, False])
+        """Under load, the processes take small requests in turns. Either alone would keep the GPU waiting."""
 
     @property
     def alive(self) -> bool:
@@ -66,14 +68,19 @@ class RemoteScheduler(Dispatcher, asyncio.Protocol):
         self.check_ready()
         self._order(submission)
 
-    def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
+    def submit_raw(self, submission: Submission, request: RawRequest, *, alone: bool) -> bool:
         # Exact mode keeps to one way, since a large head would run on the GPU there, and on the CPU here.
-        if self._opening.settings.exact or not looks_quick(request.data):
+        if self._opening.settings.exact or not looks_quick(request.data, alone=alone):
+            return False
+        if not (alone or (self.catalogue.heads_run_on_host and next(self._engine_s_turn))):
             return False
         number = next(self._numbers)
-        self._write_order(number, submission, frame(Order(number, request)))
-        self._spinner.begin()
-        self._spinner.keep_turning(self._loop)
+        self._write_order(number, submission, frame(Order(number, request, alone=alone)))
+        if alone:
+            self._spinner.begin()
+            self._spinner.keep_turning(self._loop)
+        else:
+            self._spinner.end()
         return True
 
     def stop_spinning(self) -> None:

@@ -94,8 +94,8 @@ class Dispatcher(ABC):
     def submit(self, submission: Submission, decision: "Decision") -> None:
         """Any thread may call this."""
 
-    def submit_raw(self, submission: Submission, request: RawRequest) -> bool:
-        """Take a lone request unprepared, if that is quicker, and say so. It may still end in a `DeclinedError`."""
+    def submit_raw(self, submission: Submission, request: RawRequest, *, alone: bool) -> bool:
+        """Take a request unprepared, if that is quicker, and say so. It may still end in a `DeclinedError`."""
         return False
 
     def stop_spinning(self) -> None:  # noqa: B027

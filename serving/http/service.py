@@ -64,7 +64,7 @@ class Service:
         began, encoding = time.perf_counter(), headers.get("content-encoding", "")
         alone = self.admission.requests == 1
         try:
-            if alone and not encoding and self.scheduler.submit_raw(arrival.submission, arrival.raw):
+            if not encoding and self.scheduler.submit_raw(arrival.submission, arrival.raw, alone=alone):
                 try:
                     return await caller.while_present(asyncio.wrap_future(arrival.submission.response))
                 except DeclinedError:

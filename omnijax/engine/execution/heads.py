@@ -19,7 +19,8 @@ class HeadRunner:
 
     def __init__(self, head: nnx.Module | None) -> None:
         self._head, self._lines_meet = Flat.of(head), getattr(head, "lines_meet", False)
-        if sum(leaf.size for leaf in self._head.leaves) <= SMALL_HEAD:
+        self.is_small = sum(leaf.size for leaf in self._head.leaves) <= SMALL_HEAD
+        if self.is_small:
             with suppress(RuntimeError):  # JAX_PLATFORMS leaves out the CPU.
                 self._head = jax.device_put(self._head, jax.local_devices(backend="cpu")[0])
 

@@ -32,6 +32,14 @@ def test_a_head_gives_one_result_a_line_however_many_tiles_they_fill(count):
     np.testing.assert_allclose(HeadRunner(Scaling())(lines), lines @ [0, 1, 2], atol=1e-5)
 
 
+@pytest.mark.parametrize(("most", "small"), [(3, True), (2, False)])
+def test_a_head_is_small_by_the_count_of_its_parameters(monkeypatch, most, small):
+    monkeypatch.setattr("omnijax.engine.execution.heads.SMALL_HEAD", most)
+
+    assert HeadRunner(Scaling()).is_small == small
+    assert HeadRunner(None).is_small
+
+
 @pytest.mark.parametrize("count", [3, TILE + 1])
 def test_a_head_whose_lines_meet_gets_its_whole_group_and_no_padding(count):
     lines = lines_of(count)

@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 
 import jax
 import numpy as np
@@ -30,7 +31,7 @@ from serving.http.catalogue import Catalogue
 from serving.http.channel import Order, Unframer, frame
 from serving.http.options import ServerOptions
 from serving.http.raw import TEXT_BYTES
-from serving.http.remote import SMALL_JOB_ROWS
+from serving.http.remote import SMALL_JOB_ROWS, RemoteScheduler
 from tests.families.asking import data_url, jpeg_url, noise
 from tests.serving.hosting import QUESTIONS, ROUTE, body, connect, hosted, served, wait_until
 from tests.tiny import WRITERS, write_llama, write_startlux
@@ -49,7 +50,7 @@ SPINNING_ENGINE = (
     "from serving.http import engine_process, spinning; spinning.LEAST_CORES = 1; engine_process.main()",
 )
 POISON = "~"
-IDLE_OR_BUSY = pytest.mark.parametrize("state", ["idle", "busy"])
+IDLE_OR_BUSY = pytest.mark.parametrize("state", ["idle", "busy", "taking its turn"])
 WIDE = {"type": "choice", "instructions": "Which?", "criteria": dict.fromkeys(map(str, range(30)))}
 REFUND = {"refund": QUESTIONS["refund"]}
 REQUESTS = {
@@ -132,10 +133,11 @@ def wait_for_queue(client, requests):
 def engine_that_is(state, client, engine, pool):
     """Hold the engine, and give the requests that it has.
 
-    An idle engine prepares the next request itself. A busy one gets only its job.
+    An idle engine prepares the next request itself. A busy one gets only its job, unless it is taking its turn.
     """
-    with held(engine):
-        before = [pool.submit(client.post, ROUTE, json=body(questions=REFUND)) for _ in range(state == "busy")]
+    with held(engine), pytest.MonkeyPatch.context() as patched:
+        patched.setattr(RemoteScheduler, "_engine_s_turn", property(lambda _: repeat(state != "busy")), raising=False)
+        before = [pool.submit(client.post, ROUTE, json=body(questions=REFUND)) for _ in range(state != "idle")]
         wait_for_queue(client, len(before))
         yield before
     assert all(response.result(120).status_code == 200 for response in before)
@@ -205,7 +207,14 @@ def test_a_bad_request_that_the_engine_s_process_sees_first_is_refused_with_its_
     assert refused.json()["detail"][0]["loc"][:3] == ["body", "questions", "q"]
 
 
-def test_a_request_goes_to_the_engine_whole_only_if_no_other_is_being_prepared(apart, pool, monkeypatch):
+@pytest.mark.parametrize(
+    ("fields", "small_heads", "prepared_here"),
+    [({}, True, 2), ({}, False, 4), ({"images": [data_url(noise(8, 8))]}, True, 4)],
+    ids=["text", "large head", "png"],
+)
+def test_beside_another_request_only_every_other_short_text_goes_to_the_engine_whole(
+    apart, pool, monkeypatch, fields, small_heads, prepared_here
+):
     client, begun, released, parsed, parse = apart[0], threading.Event(), threading.Event(), [], Catalogue.parse
 
     def watched(catalogue, fields, attachments):
@@ -216,15 +225,19 @@ def test_a_request_goes_to_the_engine_whole_only_if_no_other_is_being_prepared(a
         return parse(catalogue, fields, attachments)
 
     monkeypatch.setattr(Catalogue, "parse", watched)
-    client.post(ROUTE, json=body("Alone", images=[data_url(noise())], questions=REFUND)).raise_for_status()
+    monkeypatch.setattr(Catalogue, "heads_run_on_host", property(lambda _: small_heads))
+    request = body("Short", questions=REFUND, **fields)
+    alone = client.post(ROUTE, json=request)
     padded = json.dumps(body("Long.", questions=REFUND)) + " " * TEXT_BYTES
     other = pool.submit(client.post, ROUTE, content=padded)
     assert begun.wait(120)
-    client.post(ROUTE, json=body("Joins", images=[data_url(noise())], questions=REFUND)).raise_for_status()
+    beside = [client.post(ROUTE, json=request) for _ in range(4)]
     released.set()
 
     assert other.result(120).status_code == 200
-    assert parsed == ["Long.", "Joins"]
+    assert parsed == ["Long.", *["Short"] * prepared_here]
+    for response in beside:
+        assert answer_difference(response.json(), alone.json()) < 1e-5
 
 
 @pytest.mark.parametrize(
