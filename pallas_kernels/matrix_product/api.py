@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.choice import Kernels, expect_shape, run_chosen
 from pallas_kernels.matrix_product import gpu, xla
 from pallas_kernels.matrix_product.operands import Scaled, Transposed, Weight, outputs_of, shape_of
-from pallas_kernels.matrix_product.tiles import FASTER_ADDING, LEAST_WORK, mosaic_takes
+from pallas_kernels.matrix_product.tiles import LEAST_WORK, adds_faster, mosaic_takes
 from pallas_kernels.tiles import has_mosaic, target_generation
 
 
@@ -50,7 +50,7 @@ def beats_the_library(lines: int, weight: Weight, kernels: Kernels, *, gated: bo
     """Say whether a product in bfloat16 is faster here than the library's: a gated one, or else one that is added."""
     if not isinstance(weight, Transposed) or lines * weight.values.size < LEAST_WORK or not runs_mosaic(kernels):
         return False
-    return gated or lines in FASTER_ADDING
+    return gated or adds_faster(lines, outputs_of(weight))
 
 
 def runs_mosaic(kernels: Kernels) -> bool:

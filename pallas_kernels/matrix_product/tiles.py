@@ -7,8 +7,6 @@ from typing import NamedTuple
 from pallas_kernels.tiles import SIDE, Generation
 
 CORES: dict[Generation, int] = {"ada": 58, "ampere": 108, "hopper": 132}
-FASTER_ADDING = range(2048)
-"""With so few lines, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
 LEAST_WORK = 2**31
 """A product of fewer multiplications gains less than a launch of Mosaic's costs the host."""
 LINE_BYTES = 128
@@ -70,6 +68,11 @@ def triton_tiles(generation: Generation, element_bytes: int, lines: int, outputs
 def mosaic_takes(inputs: int, outputs: int, element_bytes: int) -> bool:
     """Its copies need whole steps of inputs, and results in blocks of at least 32 bytes."""
     return element_bytes <= 2 and inputs * element_bytes % LINE_BYTES == 0 and outputs % 16 == 0 and outputs >= 32
+
+
+def adds_faster(lines: int, outputs: int) -> bool:
+    """At these sizes, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
+    return lines < 2048 or (outputs >= 5120 and 2048 < lines < 3072)
 
 
 @cache

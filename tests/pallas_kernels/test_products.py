@@ -18,7 +18,7 @@ from pallas_kernels.matrix_product import gpu
 from pallas_kernels.matrix_product.api import matrix_products
 from pallas_kernels.matrix_product.eight_bits import scaled_weight
 from pallas_kernels.matrix_product.operands import Transposed
-from pallas_kernels.matrix_product.tiles import CORES, LEAST_WORK, MosaicProductTiles, mosaic_candidates
+from pallas_kernels.matrix_product.tiles import CORES, LEAST_WORK, MosaicProductTiles, adds_faster, mosaic_candidates
 from pallas_kernels.rms_norm.api import rms_norm, rms_norm_and_round
 from pallas_kernels.rounding import sum_in_order
 
@@ -99,6 +99,11 @@ def test_transposed_weights_go_to_the_kernel_only_where_mosaic_is_faster_and_giv
     assert taken == on_the_kernel
     expected = gated(x.astype(np.float64) @ up.astype(np.float64)) @ down.astype(np.float64)
     np.testing.assert_allclose(actual - 1, expected, atol=0.002)
+
+
+@pytest.mark.parametrize(("outputs", "long_packs"), [(2560, []), (5120, [2304, 2560, 2816])])
+def test_only_a_wide_model_adds_on_mosaic_in_some_of_its_long_packs(outputs, long_packs):
+    assert [lines for lines in range(2048, 4097, 256) if adds_faster(lines, outputs)] == long_packs
 
 
 @pytest.mark.parametrize("lines", [64, 192, 448, 1408])
