@@ -42,6 +42,8 @@ def unsealed(words: Words, stamp: Int[Table, ""]) -> Float[np.ndarray, " numbers
 
 
 def _is_whole(words: Words, stamp: Int[Table, ""]) -> bool:
-    with suppress(JaxRuntimeError):  # The result of a failed pass may have no memory.
-        return words.sharding.memory_kind == "pinned_host" and bool(host_view(words).sum(dtype=np.int32) == stamp)
+    """A CPU gives a result its memory only as the pass starts, and asking for it would wait with the GIL in hand."""
+    if words.sharding.memory_kind == "pinned_host" and words.device.platform != "cpu":
+        with suppress(JaxRuntimeError):  # The result of a failed pass may have no memory.
+            return bool(host_view(words).sum(dtype=np.int32) == stamp)
     return False

@@ -1,5 +1,7 @@
 """A pass's result is played by pinned memory that the test fills, and of which XLA has said nothing yet."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ NUMBERS = np.array([1, -0.0, np.nan, np.inf, 1e-45, *np.random.default_rng(0).st
 
 
 class Running:
-    def __init__(self, words):
+    def __init__(self, words, platform="gpu"):
+        self.device = SimpleNamespace(platform=platform)
         self.pinned = jax.device_put(np.array(words), pinned_sharding(), may_alias=False).block_until_ready()
         self.view = host_view(self.pinned)
 
@@ -52,6 +55,15 @@ def test_a_result_is_waited_for_while_any_part_of_an_earlier_one_is_left(before,
 def test_neither_fresh_memory_nor_the_same_numbers_of_an_earlier_pass_count_as_a_result():
     assert not has_arrived(Running(np.zeros(9, np.int32)), new_stamp())
     assert not has_arrived(Running(sealed(NUMBERS, new_stamp())), new_stamp())
+
+
+def test_the_memory_of_a_result_on_a_cpu_is_never_asked_for_early():
+    result = Running(sealed(NUMBERS, stamp := new_stamp()), platform="cpu")
+    result.unsafe_buffer_pointer = lambda: pytest.fail("this could wait for a callback that needs the GIL")
+
+    assert not has_arrived(result, stamp)
+    with pytest.raises(TimeoutError):
+        unsealed(result, stamp)
 
 
 def test_a_result_without_memory_is_left_for_the_fetch_to_report():
