@@ -73,11 +73,6 @@ def runner_of(model: Model) -> Runner:
     return model._runner
 
 
-def drive(model: Model, work: Callable[[Runner], None]) -> None:
-    """Give the runner to work that runs packs or changes the cache. Other threads wait meanwhile."""
-    model._runner.turns.exclusively(lambda: work(model._runner))
-
-
 def _with_parameters_of(source: Callable[P, object]) -> Callable[[Callable[..., Model]], Callable[P, Model]]:
     """Show `source`'s parameters as a function's own, to `help` and to type checkers."""
 

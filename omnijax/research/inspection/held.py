@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
-from omnijax.api import Model, drive, runner_of
+from omnijax.api import Model, runner_of
 from omnijax.decision import Decision
 from omnijax.engine.jobs import Cuts, common_length, sharing_keys
 from omnijax.engine.rows import Row
@@ -25,11 +25,11 @@ class HeldState:
         runner = runner_of(model)
         if not runner.settings.reuse:
             raise OmnijaxError("a state cannot be held by a model that was loaded with reuse=False")
-        self._model = model
+        self._model, self._runner = model, runner
         self._row = _stem(runner, state, images)
         self._state, self._images = deepcopy((state, images))
         self._released = False
-        drive(model, self._hold)
+        runner.turns.exclusively(self._hold)
 
     def __repr__(self) -> str:
         return f"<omnijax.research.HeldState: {self.tokens:,} tokens>"
@@ -49,17 +49,18 @@ class HeldState:
         """Answer `questions` about this state, as `Model.decide` would."""
         if self._released:
             raise OmnijaxError("this state has been released: prefill it again")
-        drive(self._model, self._hold)  # An interrupted pass may have emptied the store.
+        self._runner.turns.exclusively(self._hold)  # An interrupted pass may have emptied the store.
         return self._model.decide(self._state, questions, images=self._images)
 
     def release(self) -> None:
-        drive(self._model, self._let_go)
+        self._runner.turns.exclusively(self._let_go)
 
-    def _let_go(self, runner: Runner) -> None:
+    def _let_go(self) -> None:
         self._released = True
-        runner.engine.unpin(self)
+        self._runner.engine.unpin(self)
 
-    def _hold(self, runner: Runner) -> None:
+    def _hold(self) -> None:
+        runner = self._runner
         if self._row is None or runner.engine.has_pinned(self):
             return
         job = runner.engine.job([self._row])
