@@ -72,7 +72,10 @@ def mosaic_takes(inputs: int, outputs: int, element_bytes: int) -> bool:
 
 def adds_faster(lines: int, outputs: int) -> bool:
     """At these sizes, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
-    return lines < 2048 or (outputs >= 5120 and 2048 < lines < 3072)
+    if outputs < 5120:
+        return lines < 2048
+    # At this width its own tiles fill the cores up to 128 lines, and at 2,048.
+    return 128 < lines < 2048 or 2048 < lines < 3072
 
 
 @cache
