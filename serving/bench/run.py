@@ -8,7 +8,7 @@ import numpy as np
 
 from omnijax.runner import Runner
 from serving.bench.contenders import Ask, ask_in_process, contenders
-from serving.bench.loopback import ask_over_http, serving
+from serving.bench.loopback import connected, serving
 from serving.bench.results import IN_PROCESS, Timing
 from serving.bench.timing import Schedule, time_case, warm_up
 
@@ -55,4 +55,5 @@ def _asking(runners: Mapping[str, Runner], via: str, clients: int) -> Generator[
             name: servers.enter_context(serving(runner, clients=clients, warm_tokens=1))
             for name, runner in runners.items()
         }
-        yield {name: partial(ask_over_http, port, clients=clients) for name, port in ports.items()}
+        # With a connection for each turn, the server's accepting it would be timed too.
+        yield {name: servers.enter_context(connected(port, clients)) for name, port in ports.items()}

@@ -1,4 +1,6 @@
+import gc
 import json
+import sys
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -11,15 +13,16 @@ from PIL import Image
 from omnijax.decision import Decision
 from omnijax.errors import OmnijaxError
 from omnijax.settings import Settings
-from serving.bench import results
+from serving.bench import loopback, results
 from serving.bench.contenders import Reply, ask_in_process, contenders, open_runner
-from serving.bench.loopback import ask_over_http, serving
+from serving.bench.loopback import ask_over_http, connected, serving
 from serving.bench.plot import draw
 from serving.bench.requests import read_lengths, request
 from serving.bench.results import IN_PROCESS, PACKING, ROW_BY_ROW, SHARING, BenchResult, Timing, Workload
 from serving.bench.run import states_for
 from serving.bench.timing import Schedule, answer_difference, time_case
 from serving.cli.main import main
+from serving.http.interpreter import SWITCH_SECONDS
 from tests.serving.fake_runner import FakeRunner
 
 WORKLOAD = Workload("model", "float32", exact=False, questions=4, options=2, clients=1, screenshot=False)
@@ -202,6 +205,26 @@ def test_the_loopback_server_answers_each_client_and_then_stops():
             ask_over_http(port, [{"state": "no questions"}])
     with pytest.raises(ConnectionRefusedError):
         ask_over_http(port, bodies)
+
+
+def test_clients_keep_their_connections_from_turn_to_turn(monkeypatch):
+    body, used, post = request(np.random.default_rng(0), state=4, questions=1), set(), loopback.post
+    monkeypatch.setattr(loopback, "post", lambda own, body: used.add(own.sock.getsockname()) or post(own, body))
+
+    with serving(FakeRunner(), clients=2) as port, connected(port, 2) as ask:
+        assert [len(ask([body] * count)) for count in (1, 2, 5, 1)] == [1, 2, 5, 1]
+
+    assert len(used) == 2
+
+
+def test_the_interpreter_is_tuned_as_a_real_server_s_only_while_the_loopback_server_runs():
+    usual = sys.getswitchinterval()
+
+    with serving(FakeRunner(), clients=1):
+        assert sys.getswitchinterval() == pytest.approx(SWITCH_SECONDS)
+        assert gc.get_freeze_count()
+
+    assert (sys.getswitchinterval(), gc.get_freeze_count()) == (usual, 0)
 
 
 @pytest.mark.costly
