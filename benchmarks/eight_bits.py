@@ -37,8 +37,9 @@ def main(model: str, *files: Path, questions: int = 320) -> None:
     reference: dict[Path, list[Answer]] = {}
     for name, settings in PRECISIONS.items():
         loaded = omnijax.load(model, **settings)
-        with runner_of(loaded).loaded.decoders.borrowed() as decoders:
-            arrays = {id(array): array.nbytes for array in jax.tree.leaves(list(decoders.values()))}
+        arrays = runner_of(loaded).loaded.decoders.borrow(
+            lambda decoders: {id(array): array.nbytes for array in jax.tree.leaves(list(decoders.values()))}
+        )
         print(f"{name}: {sum(arrays.values()) / 1e9:.2f} GB of weights")
         for file, own in lines.items():
             answers = list(_answers(loaded, own))

@@ -26,9 +26,11 @@ logger = logging.getLogger(__name__)
 
 def save_model(model: LoadedModel, folder: str | Path, *, adapter_only: bool = False) -> None:
     """With `adapter_only` the backbone is left out, and the checkpoint names the base in which it is found."""
-    assert model.source, "only a model that was loaded from files can be saved"
+    source = model.source
+    assert source, "only a model that was loaded from files can be saved"
     about = About(model.name, model.aliases, model.description, model.release_date, model.readout, model.calibrations)
-    with model.decoders.borrowed() as decoders:
+
+    def save(decoders: Mapping[str | None, Decoder]) -> None:
         (adapters, arrays), base = _arrays(model, decoders), None
         if adapter_only:
             assert model.base
@@ -37,18 +39,22 @@ def save_model(model: LoadedModel, folder: str | Path, *, adapter_only: bool = F
             arrays = {name: array for name, array in arrays.items() if not in_backbone(name)}
             if base.new_tokens:
                 arrays[NEW_TOKENS] = decoder.embed_tokens.weight[np.array(base.new_tokens)]
-        write(Path(folder), about, adapters, model.source, arrays, base, None if base else model.decoders.quantize)
+        write(Path(folder), about, adapters, source, arrays, base, None if base else model.decoders.quantize)
+
+    model.decoders.borrow(save)
 
 
 def fingerprint(model: LoadedModel, settings: Settings) -> Fingerprint:
     """This reads every weight, and gives the same for a model as published, as saved, and in either dtype."""
-    with model.decoders.borrowed() as decoders:
+
+    def digest(decoders: Mapping[str | None, Decoder]) -> str:
         # Two devices may round to 8 bits differently, so those matrices do not count. Two whole layers still do.
         arrays = _arrays(model, decoders)[1]
-        weights = rounded_digest({name: array for name, array in arrays.items() if ".weight." not in name})
+        return rounded_digest({name: array for name, array in arrays.items() if ".weight." not in name})
+
     saved = msgspec.json.encode(model.calibrations, order="sorted")
     calibrations = hashlib.sha256(saved).hexdigest() if model.calibrations else None
-    return Fingerprint(weights, calibrations=calibrations, **_how_it_is_read(model, settings))
+    return Fingerprint(model.decoders.borrow(digest), calibrations=calibrations, **_how_it_is_read(model, settings))
 
 
 def check_calibrations(model: LoadedModel, settings: Settings, own: Callable[[], Fingerprint]) -> None:

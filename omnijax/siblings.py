@@ -47,11 +47,12 @@ def _origin(base: BaseModel) -> tuple[str | Path, str | None]:
 
 
 def _backbone_arrays(model: LoadedModel) -> dict[str, jax.Array]:
-    with model.decoders.borrowed() as decoders:
-        return {
+    return model.decoders.borrow(
+        lambda decoders: {
             f"{root}.{path}": parameter.get_value()
             for root, modules in (("decoder", decoders), ("tower", model.towers))
             for module in modules.values()
             for path, owner, parameter in parameters(module)
             if not isinstance(owner, Lora)
         }
+    )

@@ -30,9 +30,8 @@ def matrices(*models, arranged=False):
 
 
 def lora_size(model):
-    with model.decoders.borrowed() as decoders:
-        leaves = jax.tree.leaves_with_path((list(decoders.values()), list(model.towers.values())))
-        return sum(leaf.size for path, leaf in leaves if "lora" in jax.tree_util.keystr(path))
+    leaves = model.decoders.borrow(lambda own: jax.tree.leaves_with_path([*own.values(), *model.towers.values()]))
+    return sum(leaf.size for path, leaf in leaves if "lora" in jax.tree_util.keystr(path))
 
 
 def one_by_one(*each):
@@ -46,8 +45,7 @@ def test_adapters_of_several_families_add_only_their_own_matrices_however_those_
     """Open-Jev has no tower, Cua-S1 has two adapters, and OmniJev replaces some embeddings."""
     base, families = tiny_folder("chat"), ("open-jev", "cua-s1", "omnijev")
     *adapters, chat = models = one_by_one(*(Settings(tiny_folder(name), base) for name in families), Settings(base))
-    with adapters[2].decoders.borrowed() as decoders:
-        own_embeddings = decoders[None].embed_tokens.weight.size
+    own_embeddings = adapters[2].decoders.borrow(lambda decoders: decoders[None].embed_tokens.weight.size)
     expected = sum(matrices(tiny_model("chat")).values()) + sum(map(lora_size, adapters)) + own_embeddings
 
     for arranged in (False, True, False):

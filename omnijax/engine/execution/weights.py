@@ -1,12 +1,11 @@
 """Hold a model's decoders once: as they were published, or arranged for speed."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +25,8 @@ from omnijax.settings import Quantize
 from pallas_kernels import Kernels
 from pallas_kernels.matrix_product.api import wants_transposed
 from pallas_kernels.matrix_product.operands import Scaled
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Decoders(Mapping[str | None, Decoder]):
         self.config: DecoderConfig = first.config
         self.quantize: Quantize | None = "int8" if _eight_bits(first) else None
         self._base = _Base() if beside is None else beside._base
-        with self.borrowed():
+        with self._base.lock:
+            self._base.restore()
             self._base.decoders += self._decoders.values()
 
     def __iter__(self) -> Iterator[str | None]:
@@ -85,16 +87,19 @@ class Decoders(Mapping[str | None, Decoder]):
         return adapter in self._decoders
 
     def __getitem__(self, adapter: str | None) -> Decoder:
-        with self.borrowed() as decoders:
-            self._base.lent = True
-            return decoders[adapter]
-
-    @contextmanager
-    def borrowed(self) -> Generator[Mapping[str | None, Decoder]]:
-        """Give the published arrays to a caller that keeps none of them. Packs wait meanwhile."""
         with self._base.lock:
             self._base.restore()
-            yield self._decoders
+            self._base.lent = True
+            return self._decoders[adapter]
+
+    def borrow(self, work: Callable[[Mapping[str | None, Decoder]], T]) -> T:
+        """Give the published arrays to work that keeps none of them. Packs wait meanwhile.
+
+        This is no context manager, since an interrupt could leave one suspended with the lock in hand.
+        """
+        with self._base.lock:
+            self._base.restore()
+            return work(self._decoders)
 
     def weights(
         self,

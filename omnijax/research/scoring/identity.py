@@ -1,5 +1,6 @@
 """What makes a model the same model: its weights, and how it answers."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -75,7 +76,9 @@ def weights_digest(loaded: "LoadedModel") -> str:
 
     from omnijax.checkpoints.digests import exact_digest
 
-    with loaded.decoders.borrowed() as decoders:
+    def digest(decoders: Mapping[str | None, nnx.Module]) -> str:
         modules = [*decoders.values(), *loaded.towers.values(), loaded.family.head]
         arrays = [array for module in modules if module is not None for array in jax.tree.leaves(nnx.state(module))]
         return exact_digest({id(array): array for array in arrays}.values())  # Adapters share their base's arrays.
+
+    return loaded.decoders.borrow(digest)

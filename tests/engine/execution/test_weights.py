@@ -1,6 +1,10 @@
 """Weights that are arranged for speed: joined projections, and a lone adapter merged."""
 
 import gc
+import itertools
+import sys
+import threading
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -99,8 +103,7 @@ def test_the_published_arrays_come_back_bit_for_bit(transposing, count, dtype):
 
     for _ in range(2):
         arrange(decoders)
-        with decoders.borrowed() as published:
-            assert contents(published) == contents(adapters(count, base))
+        assert decoders.borrow(contents) == contents(adapters(count, base))
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])
@@ -113,8 +116,7 @@ def test_the_device_never_keeps_a_second_copy(transposing, count, monkeypatch):
 
     arrange(decoders)
     assert device_bytes() == loaded
-    with decoders.borrowed():
-        assert device_bytes() == loaded
+    assert decoders.borrow(lambda _: device_bytes()) == loaded
     arrange(decoders)
     kept = [decoders[adapter] for adapter in decoders]
     arrange(decoders)
@@ -144,8 +146,7 @@ def test_an_interrupt_halfway_loses_no_array(transposing, monkeypatch, count, ow
 
     def there_and_back():
         arrange(decoders)
-        with decoders.borrowed():
-            pass
+        decoders.borrow(len)
 
     monkeypatch.setattr(owner, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -155,6 +156,29 @@ def test_an_interrupt_halfway_loses_no_array(transposing, monkeypatch, count, ow
         for actual, expected in zip(arrange(decoders), arrange(Decoders(adapters(count))), strict=True):
             assert contents(enumerate(actual.blocks)) == contents(enumerate(expected.blocks))
     assert contents(decoders) == contents(adapters(count))
+
+
+def test_an_interrupt_at_any_call_of_a_borrower_leaves_the_weights_free_for_other_threads():
+    """A notebook keeps the interrupt's frames."""
+    decoders, kept = Decoders(adapters(0)), []
+
+    def interrupt(calls_left, frame, event, _):
+        if event in ("call", "return") and next(calls_left) == 0:
+            raise KeyboardInterrupt
+
+    for stop in range(8):
+        try:
+            sys.setprofile(partial(interrupt, itertools.count(stop, -1)))
+            decoders.borrow(lambda _: None)
+        except KeyboardInterrupt as error:
+            kept.append(error)
+        finally:
+            sys.setprofile(None)
+        other = threading.Thread(target=decoders.borrow, args=(len,), daemon=True)
+        other.start()
+        other.join(10)
+        assert not other.is_alive(), stop
+    assert 4 < len(kept) < 8
 
 
 def test_without_merging_an_adapter_stays_apart_even_if_another_caller_had_it_merged():
