@@ -74,7 +74,7 @@ def adds_faster(lines: int, outputs: int) -> bool:
     """At these sizes, cuBLAS often leaves cores idle on the narrow products that are added to the residual stream."""
     if outputs < 5120:
         return lines < 2048
-    # At this width its own tiles fill the cores up to 128 lines, and at 2,048.
+    # At this width cuBLAS is the faster one up to 128 lines.
     return 128 < lines < 2048 or 2048 < lines < 3072
 
 

@@ -218,13 +218,17 @@ def test_clients_keep_their_connections_from_turn_to_turn(monkeypatch):
 
 
 def test_the_interpreter_is_tuned_as_a_real_server_s_only_while_the_loopback_server_runs():
-    usual = sys.getswitchinterval()
+    usual, lasting = sys.getswitchinterval(), []
+
+    def collectable():
+        return any(one is lasting for one in gc.get_objects())
 
     with serving(FakeRunner(), clients=1):
         assert sys.getswitchinterval() == pytest.approx(SWITCH_SECONDS)
-        assert gc.get_freeze_count()
+        assert not collectable()
 
-    assert (sys.getswitchinterval(), gc.get_freeze_count()) == (usual, 0)
+    assert sys.getswitchinterval() == pytest.approx(usual)
+    assert collectable()
 
 
 @pytest.mark.costly
