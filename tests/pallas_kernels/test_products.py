@@ -101,9 +101,13 @@ def test_transposed_weights_go_to_the_kernel_only_where_mosaic_is_faster_and_giv
     np.testing.assert_allclose(actual - 1, expected, atol=0.002)
 
 
-@pytest.mark.parametrize(("outputs", "packs"), [(2560, [64, 128, 192, 1792]), (5120, [192, 1792, 2304, 2816])])
+@pytest.mark.parametrize(
+    ("outputs", "packs"), [(2560, [*range(64, 2048, 64)]), (5120, [*range(192, 2048, 64), 2304, 2560, 2816])]
+)
 def test_a_wide_model_adds_on_mosaic_in_longer_packs_than_a_narrow_one(outputs, packs):
-    assert [lines for lines in (64, 128, 192, 1792, 2048, 2304, 2816, 3072) if adds_faster(lines, outputs)] == packs
+    sizes = [*range(64, 2048, 64), *range(2048, 4097, 256)]
+
+    assert [lines for lines in sizes if adds_faster(lines, outputs)] == packs
 
 
 @pytest.mark.parametrize("lines", [64, 192, 448, 1408])
