@@ -41,7 +41,7 @@ CPU = Tuning(
     training_buckets=(64, 128, 192, 256, 320, 384, 448, 512),
 )
 GPU = Tuning(
-    buckets=(*range(64, 512, 64), *range(512, 1536, 128), *range(1536, 3072, 256), 3072, 3584, 4096),
+    buckets=(*range(64, 512, 64), *range(512, 3072, 128), 3072, 3584, 4096),
     first_buckets=(512, 4096),
     pass_cost=256,
     chunk_size=64,
