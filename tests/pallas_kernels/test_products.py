@@ -102,10 +102,10 @@ def test_transposed_weights_go_to_the_kernel_only_where_mosaic_is_faster_and_giv
 
 
 @pytest.mark.parametrize(
-    ("outputs", "packs"), [(2560, [*range(64, 2048, 64)]), (5120, [*range(192, 2048, 64), 2304, 2560, 2816])]
+    ("outputs", "packs"), [(2560, [*range(64, 2048, 64)]), (5120, [*range(192, 2048, 64), *range(2176, 3072, 128)])]
 )
 def test_a_wide_model_adds_on_mosaic_in_longer_packs_than_a_narrow_one(outputs, packs):
-    sizes = [*range(64, 2048, 64), *range(2048, 4097, 256)]
+    sizes = [*range(64, 2048, 64), *range(2048, 4097, 128)]
 
     assert [lines for lines in sizes if adds_faster(lines, outputs)] == packs
 
